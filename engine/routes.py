@@ -17,7 +17,8 @@ LONG_POLL_S = SHUTDOWN_S / 2  # so that one has ended before a worker that stops
 
 
 class Routes:
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, secret: str | None) -> None:
+        self._secret = secret
         self.is_ready: Callable[[], bool] = lambda: False
         self._published: dict[str, bytes] = {}
         self._loaded = asyncio.Event()

@@ -39,7 +39,7 @@ class Worker:
         self._host = network.advertised_host(settings.host, settings.advertise_host)
         self._control = network.listen(settings.host, settings.control_port, "--control-port")
         self._metrics, self._tracer = Metrics(role), Tracer(settings.otlp_endpoint, role)
-        self._routes = Routes(self._metrics)
+        self._routes = Routes(self._metrics, settings.cluster_secret)
         self._steps: StepLoop | None = None
 
     async def run(self, http: socket.socket, ranks: socket.socket | None) -> None:

@@ -32,7 +32,7 @@ class Follower:
         self._settings, self._role, self._shard = settings, role, Shard(rank, settings.tp)
         self._leader = network.address("tcp", *settings.dist_init_addr)
         self._host = network.advertised_host(settings.host, settings.advertise_host)
-        self._routes = Routes(Metrics(role))
+        self._routes = Routes(Metrics(role), settings.cluster_secret)
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._tasks = Background()
         self._link: Link | None = None

@@ -80,6 +80,7 @@ class BalancerSettings(Settings, frozen=True, kw_only=True):
     failover_timeout: float = 20.0
     api_key: str | None = None
     admin_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()  # "*", or origins spelled as a browser sends them
     log_prompts: bool = False
     chat_template: str | None = None
     tool_call_parser: str = "auto"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,6 +78,19 @@ def url(text: str) -> str:
     raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
 
 
+def origin(text: str) -> str:
+    """As a browser writes its Origin header: in lower case, with no path and no default port."""
+    match = re.fullmatch(
+        r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?", text.lower()
+    )
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither * nor an origin such as https://chat.example.com"
+        )
+    found = match[0].removesuffix("/")
+    return found.removesuffix({"http": ":80", "https": ":443"}.get(found.partition(":")[0], ""))
+
+
 def byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}) *(?:([kmg])i?)?b?", text.strip().lower())
     if not match or not int(match[1]):
@@ -105,6 +119,18 @@ class Several:
         if not (parts := text.replace(",", " ").split()):
             raise argparse.ArgumentTypeError("it is empty")
         return [self.parse(part) for part in parts]
+
+
+class SeveralOrJson(Several):
+    """Also a JSON list of strings, as vLLM takes it."""
+
+    def __call__(self, text: str) -> list[Any]:
+        if not text.lstrip().startswith("["):
+            return super().__call__(text)
+        try:
+            return [self.parse(str(part)) for part in json.loads(text)]
+        except (ValueError, RecursionError):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list; check its quotes") from None
 
 
 def switch(text: str) -> bool:
@@ -140,3 +166,4 @@ class Flag(NamedTuple):
 
 count, port, ranks = between(1, 2**31 - 1), between(0, 65535), between(1, 1024)
 urls, sizes = Several(url, "URL"), Several(byte_count, "SIZE")
+origins = SeveralOrJson(origin, "ORIGIN")

@@ -20,6 +20,7 @@ from kvbaton.flag_types import (
     host_and_port,
     key,
     long_key,
+    origins,
     port,
     ranks,
     seconds,
@@ -60,7 +61,7 @@ SERVER = [
     *ETCD,
     Flag("--etcd-prefix", str, "keeps apart the clusters that share one etcd"),
     Flag("--cluster-secret", long_key, "authenticates a cluster's processes to each other"),
-    Flag("--no-cluster-secret", switch, "let a worker listen beyond loopback without one"),
+    Flag("--no-cluster-secret", switch, "run without one, even beyond loopback"),
     Flag("--max-queued-requests", count, "requests that may wait here; more get a 429"),
     Flag("--drain-timeout", seconds, "how long streams have to finish or move after SIGTERM"),
     Flag("--log-level", OneOf("debug", "info", "warning", "error"), "the least that is logged"),
@@ -69,7 +70,7 @@ SERVER = [
 ]
 KEYS = [
     Flag("--api-key", key, "the bearer token for inference"),
-    Flag("--admin-key", key, "the bearer token for /cluster (default: --api-key)"),
+    Flag("--admin-key", key, "the bearer token for changing the cluster; once set, for viewing it too"),
 ]
 ENGINE = [
     Flag("--model --model-path", str, "a name on the Hugging Face hub, or a folder"),
@@ -138,6 +139,7 @@ ROUTING = [
     Flag("--tool-call-parser", tool_formats, "how the model writes tool calls; auto asks its template"),
     Flag("--reasoning-parser", reasoning_formats, "whether <think> text becomes reasoning_content"),
     Flag("--log-prompts", switch, "log each request's prompt"),
+    Flag("--allowed-origins", origins, "the web origins whose pages may call the API, or * (default: none)"),
     *KEYS,
 ]
 STATIC_WORKERS = [

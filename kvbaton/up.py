@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import secrets
 import shlex
 import signal
 import socket
@@ -43,6 +44,11 @@ def run_cluster(fleet: Fleet, balancer: BalancerSettings) -> None:
         fleet = [
             (role, replace(worker, host=network.LOOPBACK, advertise_host=None)) for role, worker in fleet
         ]
+    # With etcd, processes that others start must be able to join, so the secret is the operator's to give.
+    if not (balancer.cluster_secret or balancer.no_cluster_secret or balancer.etcd):
+        secret = secrets.token_hex(32)
+        balancer = replace(balancer, cluster_secret=secret)
+        fleet = [(role, replace(worker, cluster_secret=secret)) for role, worker in fleet]
     for worker in dict(fleet).values():
         node.check(worker)
     folder, model = str(fetch_model(worker)[0]), worker.served_model_name or worker.model

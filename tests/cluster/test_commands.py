@@ -115,3 +115,15 @@ def test_up_restarts_its_last_worker_and_the_stream_waits_for_it(tiny):
             assert tokens + list(map(token_of, events)) == expected
         assert "decode-0 was killed" in server.output()
         assert server.cluster()["retries"] == 1
+
+
+def test_up_has_a_secret_of_its_own_so_no_other_worker_joins(tiny):
+    with (
+        Server("up", "--model", tiny, "--prefill", 0) as server,
+        Server("decode", "--model", tiny) as other,
+    ):
+        other.ready()
+        server.ready().http.post("/register", json={"mode": "decode", "registry_url": other.url})
+        eventually(lambda: "--cluster-secret" in server.output() or len(server.cluster()["workers"]) > 1)
+        assert other.process.pid not in [row["pid"] for row in server.cluster()["workers"]]
+        assert len(server.tokens([1, 2], 3)) == 3

@@ -54,6 +54,22 @@ def test_the_line_beats_the_environment_and_an_empty_variable_is_unset(monkeypat
     assert resolved("status")["json"] is True
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("*", ["*"]),
+        ('["*"]', ["*"]),
+        ("[]", []),
+        ('["https://a.example","http://[::1]:3000"]', ["https://a.example", "http://[::1]:3000"]),
+        ("HTTPS://A.example:443/ http://b:8080,app://c", ["https://a.example", "http://b:8080", "app://c"]),
+    ],
+)
+def test_origins_are_spelled_as_a_browser_sends_them(words, expected, monkeypatch):
+    assert resolved(f"up --allowed-origins {words}")["allowed_origins"] == expected
+    monkeypatch.setenv("KVBATON_ALLOWED_ORIGINS", words)
+    assert resolved("lb")["allowed_origins"] == expected
+
+
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("KVBATON_PORT", "tcp://kvbaton:8000")
     with pytest.raises(UserError, match=r"KVBATON_PORT.*0 to 65535"):
@@ -68,6 +84,10 @@ def test_a_bad_variable_is_named(monkeypatch):
         "up --dtype int8",
         "up --mem-fraction-static nan",
         "lb --etcd ftp://x",
+        "lb --allowed-origins chat.example",
+        "lb --allowed-origins https://*.example",
+        "lb --allowed-origins https://a.example/chat",
+        "lb --allowed-origins [*]",
     ],
 )
 def test_a_bad_flag_is_named_in_one_line(line, capsys):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
+from engine.kernels.checksum import as_words
 from engine.kernels.matrix import FP8, Matrix
 from engine.memory import HUGE_PAGE, host_memory
 
@@ -157,5 +158,14 @@ class CpuKernels:
             rotation.data_ptr(), batch.slots.data_ptr(), batch.starts.data_ptr(), batch.lengths.data_ptr(),
             batch.table_starts.data_ptr(), batch.table.data_ptr(),
             batch.lengths.shape[0], heads, kv_heads, dim, value_dim, rotated, window, float(scale),
+        )  # fmt: skip
+        return out
+
+    def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
+        words, pages = as_words(pool).flatten(2), pages.contiguous()
+        out = torch.empty(len(pages), words.shape[1], dtype=torch.int64)
+        self._c.checksum(
+            self._threads, words.data_ptr(), pages.data_ptr(), out.data_ptr(),
+            len(pages), first_head, *words.shape[1:], words.itemsize,
         )  # fmt: skip
         return out

@@ -50,3 +50,11 @@ class Kernels(Protocol[Packed]):
         In latent attention, `qkv` and the pool have keys alone. `rotation` then turns only the end of a
         head, and the rest of a key is its value.
         """
+
+    def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
+        """int64 [page][kv head]: a sum over every bit of each head of the `pages`, used or not.
+
+        `pages` is int64, and `first_head` is the model-wide index of the pool's first KV head. A page's
+        checksum is the wrapping sum over its distinct heads, however they are sharded and wherever the page
+        lies. Every set gives the same numbers: see checksum.py.
+        """

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
+from engine.kernels.checksum import checksum
 from engine.kernels.matrix import FP8, LARGEST, Matrix
 
 
@@ -70,6 +71,9 @@ class TorchKernels:
             values = context[1] if planes == 2 else context[0, :, :, :unrotated]
             out.append(_attend(queries[starts[index] : starts[index + 1]], context[0], values, scale, window))
         return torch.cat(out)
+
+    def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
+        return checksum(pool, pages, first_head)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engine.batch import Batch
-from engine.kernels import triton_attention, triton_matmul, triton_rowwise
+from engine.kernels import triton_attention, triton_checksum, triton_matmul, triton_rowwise
+from engine.kernels.checksum import as_words
 from engine.kernels.matrix import Matrix
 from engine.kernels.reference import TorchKernels
 
@@ -158,3 +159,13 @@ class TritonKernels(TorchKernels):
                 **shape, SPLIT=False, BLOCK_ROWS=most_rows, num_warps=8,
             )  # fmt: skip
         return out
+
+    def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
+        words = as_words(pool)
+        _, heads, layers, count = words.shape
+        parts = pages.new_empty(len(pages), heads, layers)
+        triton_checksum.checksum_layers[len(pages), heads * layers](
+            words, pages.contiguous(), parts, first_head,
+            HEADS=heads, LAYERS=layers, WORDS=count, BLOCK=min(ROW_BLOCK, next_power_of_2(count)),
+        )  # fmt: skip
+        return parts.sum(2)

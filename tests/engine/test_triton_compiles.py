@@ -12,7 +12,7 @@ def test_kernels_compile_for_sm_90_and_only_while_warming_up(tmp_path):
     assert len(report) == 5
     for model, result in report.items():
         names = {kernel["name"] for kernel in result["kernels"]}
-        assert names >= {"add_norm", "attend", "rotate_and_cache"}
+        assert names >= {"add_norm", "attend", "rotate_and_cache", "checksum_layers"}
         assert ("merge" in names) == (not model.startswith("deterministic"))
         assert ("matmul" in names) == (not model.startswith("llama"))
         assert (names >= {"sort_rows", "mix", "norm_heads"}) == model.startswith(("qwen3", "deepseek"))

@@ -81,6 +81,8 @@ def load(raw, dtype, kv_dtype, quantization, deterministic=False):
 def step(model, pool, counts):
     spans = [Span([0] * count, 0, array("i", [0] * -(-count // 16))) for count in counts]
     model.logits(model.forward(Batch.of(spans, 16, META), pool))
+    pages = torch.empty(2 * len(counts) - 1, dtype=torch.int64, device=META)
+    model.kernels.checksum(pool, pages[len(counts) - 1 :], len(counts) - 1)
 
 
 def describe(binary):

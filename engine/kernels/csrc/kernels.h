@@ -62,9 +62,18 @@ typedef struct {
     double scale;
 } Attention;
 
+typedef struct {
+    i64 threads;
+    const char *pool;  // [page][heads][words]
+    const i64 *pages;  // [count]
+    uint64_t *out;     // [count][heads]
+    i64 count, first_head, heads, words, word_bytes;
+} Checksum;
+
 int linear(const Linear *);
 int add_norm(const AddNorm *);
 int norm_heads(const NormHeads *);
 int silu_mul(const SiluMul *);
 int mix(const Mix *);
 int attention(const Attention *);
+int checksum(const Checksum *);

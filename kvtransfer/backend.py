@@ -13,8 +13,23 @@ class Unavailable(TransferError):
     """A backend cannot start here, or two peers share none. The message names the cause and the cure."""
 
 
+class Refused(TransferError):
+    """The peer answered, and will not serve those bytes. The path is sound, so the read is not repeated."""
+
+
+# Never blocks. False while bytes may land, and then True if all have, or it raises TransferError.
+Poll = Callable[[], bool]
+
+
 class ReadInDoubt(Exception):
-    """Raised by a backend whose read failed, but may still write. Its future is left pending for good."""
+    """Raised by a backend whose read has failed or stalled, but may still write.
+
+    Its future stays pending until `poll` shows that it has ended, or for good if there is none.
+    """
+
+    def __init__(self, *args: object, poll: Poll | None = None) -> None:
+        super().__init__(*args)
+        self.poll = poll
 
 
 class Piece(NamedTuple):
@@ -61,7 +76,7 @@ class Connection(Protocol):
         """
 
     def close(self) -> None:
-        """Never called during a read."""
+        """Never called during a read, nor while one is in doubt. Its successor may be open already."""
 
 
 class Backend(Protocol):

@@ -2,18 +2,16 @@
 
 import logging
 import secrets
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from queue import SimpleQueue
 from typing import Self
 
-import msgspec
-
 from kvtransfer import cuda, hardware
-from kvtransfer.backend import Backend, Connection, Options, Piece, ReadInDoubt, TransferError, Unavailable
+from kvtransfer.backend import Options, Piece, TransferError
 from kvtransfer.buffers import Buffer
+from kvtransfer.doubts import Doubts
 from kvtransfer.endpoint import VERSION, Endpoint, decode_endpoint
+from kvtransfer.peer import Peer
 from kvtransfer.registry import open_backends
 
 log = logging.getLogger(__name__)
@@ -52,9 +50,9 @@ class Transport:
         opened = open_backends(
             backend, buffer, options, require_rdma=require_rdma, expect_rdma=bool(ib_device)
         )
-        self._buffer, self._timeout = buffer, timeout
+        self._buffer, self._timeout, self._doubts = buffer, timeout, Doubts()
         self._backends = {f"{name} {each.network}".strip(): each for name, each in opened.items()}
-        self._peers: dict[bytes, _Peer] = {}
+        self._peers: dict[bytes, Peer] = {}
         self._unfinished: set[Future[None]] = set()
         self.paths = [each.path for each in opened.values()]
         self.networks = frozenset(self._backends)
@@ -77,7 +75,9 @@ class Transport:
         future.set_running_or_notify_cancel()
         try:
             if peer not in self._peers:
-                self._peers[peer] = _Peer(decode_endpoint(peer), self._backends)
+                self._peers[peer] = Peer(
+                    decode_endpoint(peer), self._backends, self._doubts, self._timeout, THREADS_PER_PEER
+                )
             sizes = self._peers[peer].endpoint.size, self._buffer.size
             for remote, local, size in pieces:
                 if remote < 0 or local < 0 or size < 0 or remote + size > sizes[0] or local + size > sizes[1]:
@@ -91,9 +91,13 @@ class Transport:
         return future
 
     def path(self, peer: bytes) -> str | None:
-        """What really carries this peer's reads. None until the first has connected."""
-        connection = self._peers[peer].connection if peer in self._peers else None
-        return connection.path if connection else None
+        """What carried this peer's latest good read. None until the first has connected."""
+        return self._peers[peer].path if peer in self._peers else None
+
+    def report_corrupt(self, peer: bytes) -> None:
+        """Says that a finished read brought wrong bytes. It counts as a failed read on `path(peer)`."""
+        if peer in self._peers:
+            self._peers[peer].report_corrupt()
 
     def forget(self, peer: bytes) -> None:
         """Frees what is kept for a peer, once its reads have ended."""
@@ -116,76 +120,3 @@ class Transport:
 
 
 _never_freed: list[Transport] = []
-
-
-class _Peer:
-    """Each peer has its own threads, so a frozen one delays only its own reads.
-
-    They are daemons, as an executor's are not: one may wait for ever, and must not keep the process alive.
-    """
-
-    def __init__(self, endpoint: Endpoint, backends: dict[str, Backend]) -> None:
-        self.endpoint = endpoint
-        self.connection: Connection | None = None
-        self._shared = [
-            (each, endpoint.addresses[key]) for key, each in backends.items() if key in endpoint.addresses
-        ]
-        if not self._shared:
-            theirs, ours = ", ".join(endpoint.addresses), ", ".join(backends)
-            raise Unavailable(f"no backend in common: the peer has {theirs}, and this side {ours}")
-        self._queue: SimpleQueue[tuple[list[Piece], Future[None]] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._reading: list[Future[None]] = []
-        self._alive = 0
-        self._connecting = threading.Lock()
-
-    def submit(self, pieces: list[Piece], future: Future[None]) -> None:
-        self._queue.put((pieces, future))
-        if len(self._threads) < THREADS_PER_PEER:
-            self._reading = [each for each in self._reading if not each.done()] + [future]
-            if len(self._reading) > len(self._threads):
-                self._threads.append(threading.Thread(target=self._work, name="kv-read", daemon=True))
-                self._threads[-1].start()
-
-    def close(self) -> None:
-        self._alive = len(self._threads)
-        for _ in self._threads:
-            self._queue.put(None)
-
-    def join(self) -> None:
-        for thread in self._threads:
-            thread.join()
-
-    def _work(self) -> None:
-        while job := self._queue.get():
-            pieces, future = job
-            try:
-                if pieces:
-                    self._connect().read(pieces)
-            except ReadInDoubt as error:
-                log.warning("a read failed, and its bytes may still land: %s", error)
-                return  # and so the connection is never closed under it
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
-        with self._connecting:
-            self._alive -= 1
-            if not self._alive and self.connection:
-                self.connection.close()
-
-    def _connect(self) -> Connection:
-        with self._connecting:
-            failures = []
-            for backend, address in self._shared if self.connection is None else ():
-                try:
-                    self.connection = backend.connect(address)
-                except (TransferError, msgspec.DecodeError) as error:
-                    failures.append(f"{backend.path}: {error}")
-                    continue
-                if failures:
-                    log.warning("falling back to %s, after %s", self.connection.path, "; ".join(failures))
-                break
-            if self.connection is None:
-                raise TransferError("; ".join(failures))
-            return self.connection

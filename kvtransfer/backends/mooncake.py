@@ -5,18 +5,21 @@ of its pieces has. So each piece is a batch of its own, polled until it has real
 """
 
 import os
-import time
-from collections import defaultdict, deque
+from collections import defaultdict
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
 
-from kvtransfer.backend import Options, Piece, ReadInDoubt, TransferError, Unavailable
-from kvtransfer.backends.polling import pause
+from kvtransfer.backend import Options, Piece, Poll, ReadInDoubt, TransferError, Unavailable
+from kvtransfer.backends.polling import Poller, split
 from kvtransfer.buffers import Buffer
 
 # Pieces in flight for one read. A restarted peer refuses TCP's at one to four a second, and each must end.
 WINDOWS = {"mooncake/rdma": 256, "mooncake/tcp": 16}
+# Over RDMA it posts a larger piece in instalments, of 32 MiB by default, and can refuse a later one.
+MAX_PIECE_BYTES = 16 << 20
 PENDING, DONE, FAILED = 0, 1, -1
 
 
@@ -64,7 +67,7 @@ def start_engine(buffer: Buffer, options: Options) -> tuple[Any, str]:
 
 class MooncakeBackend:
     def __init__(self, buffer: Buffer, options: Options) -> None:
-        self._buffer = buffer
+        self._buffer, self._timeout = buffer, options.timeout
         self._engine, self.network = start_engine(buffer, options)
         self._instances: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         self.path = f"mooncake/{self.network}"
@@ -83,7 +86,7 @@ class MooncakeBackend:
         # A first read fetches that metadata under a lock that all peers share. A probe waits alone.
         if self._engine.send_probe(name):
             raise TransferError(f"{name} does not answer")
-        return MooncakeConnection(self.path, self._engine, name, self._buffer, peer.base)
+        return MooncakeConnection(self.path, self._engine, name, self._buffer, peer.base, self._timeout)
 
     def close(self) -> None:
         self._engine.unregister_memory(self._buffer.address)
@@ -91,28 +94,30 @@ class MooncakeBackend:
 
 
 class MooncakeConnection:
-    def __init__(self, path: str, engine: Any, name: str, buffer: Buffer, base: int) -> None:
+    def __init__(self, path: str, engine: Any, name: str, buffer: Buffer, base: int, timeout: float) -> None:
         self.path, self._engine, self._name, self._buffer, self._base = path, engine, name, buffer, base
+        self._poller = Poller(WINDOWS[path], timeout)
 
     def read(self, pieces: list[Piece]) -> None:
-        waiting, flying = deque(pieces), deque[tuple[int, float]]()  # each batch, and when it began
-        failed, window = False, WINDOWS[self.path]
-        while flying or (waiting and not failed):
-            if waiting and not failed and len(flying) < window:
-                remote, local, size = waiting.popleft()
-                ours, theirs = [self._buffer.address + local], [self._base + remote]
-                if batch := self._engine.batch_transfer_async_read(self._name, ours, theirs, [size]):
-                    flying.append((batch, time.monotonic()))
-                failed = not batch
-            elif (status := self._engine.transfer_check_status(flying[0][0])) == PENDING:
-                pause(flying[0][1])  # by the read's age, it would sleep past the window's end
-            elif status in (DONE, FAILED):
-                flying.popleft()
-                failed |= status == FAILED
-            else:
-                raise ReadInDoubt(f"Mooncake gave up on {self._name}")
-        if failed:
+        # One byte is posted whole or not at all. So a lost peer or card is refused with nothing in doubt.
+        scout = pieces[0]._replace(size=1)
+        self._poller.run(map(self._post, chain([scout], split(pieces, MAX_PIECE_BYTES))))
+
+    def _post(self, piece: Piece) -> Poll:
+        ours, theirs = [self._buffer.address + piece.local], [self._base + piece.remote]
+        if batch := self._engine.batch_transfer_async_read(self._name, ours, theirs, [piece.size]):
+            return partial(self._has_ended, batch)
+        # It does not say how much it had posted, and leaves nothing to poll.
+        kind = TransferError if piece.size == 1 else ReadInDoubt
+        raise kind(f"Mooncake refused a read from {self._name}")
+
+    def _has_ended(self, batch: int) -> bool:
+        status: int = self._engine.transfer_check_status(batch)
+        if status == FAILED:
             raise TransferError(f"Mooncake could not read from {self._name}")
+        if status not in (PENDING, DONE):
+            raise ReadInDoubt(f"Mooncake gave up on {self._name}")
+        return status == DONE
 
     def close(self) -> None:
         del self._engine  # it has no call that forgets a peer

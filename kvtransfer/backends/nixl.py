@@ -11,21 +11,24 @@ import logging
 import os
 import sys
 import threading
-import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from kvtransfer import cuda, hardware
-from kvtransfer.backend import Options, Piece, ReadInDoubt, TransferError, Unavailable
-from kvtransfer.backends.polling import pause
+from kvtransfer.backend import Options, Piece, Poll, ReadInDoubt, TransferError, Unavailable
+from kvtransfer.backends.polling import Poller, split
 from kvtransfer.buffers import Buffer
 
 log = logging.getLogger(__name__)
 
 PROGRESS_WAIT_US = 100_000  # traffic wakes the progress thread sooner
+# A request shows no progress until it ends, so a long read is several.
+BATCH_BYTES, WINDOW = 32 << 20, 8
 USERS_TRANSPORTS = os.environ.get("UCX_TLS")
 TRANSPORTS = {"rdma": "^tcp,sm,cuda_ipc", "tcp": "^ib,cuda_ipc"}
 
@@ -93,7 +96,7 @@ def start_agent(buffer: Buffer, options: Options) -> tuple[Any, Any, str]:
 
 class NixlBackend:
     def __init__(self, buffer: Buffer, options: Options) -> None:
-        self.buffer = buffer
+        self.buffer, self.timeout = buffer, options.timeout
         self.nixl, self.agent, self.network = start_agent(buffer, options)
         self.path = f"nixl/{self.network}"
         short_cut = _allows("cma", "sm", "shm") if buffer.gpu is None else _allows("cuda_ipc", "cuda")
@@ -127,7 +130,7 @@ class NixlBackend:
 
 class NixlConnection:
     def __init__(self, backend: NixlBackend, peer: Address) -> None:
-        self._backend, self._peer = backend, peer
+        self._backend, self._peer, self._poller = backend, peer, Poller(WINDOW, backend.timeout)
         try:
             self._name = backend.meet(peer.metadata)
         except Exception as error:
@@ -140,6 +143,9 @@ class NixlConnection:
                 self.path = "nixl/cma"
 
     def read(self, pieces: list[Piece]) -> None:
+        self._poller.run(map(self._post, _batches(pieces)))
+
+    def _post(self, pieces: list[Piece]) -> Poll:
         nixl, agent, buffer, peer = self._backend.nixl, self._backend.agent, self._backend.buffer, self._peer
         if buffer.gpu is not None:
             cuda.use(buffer.gpu)
@@ -153,22 +159,38 @@ class NixlConnection:
             request = agent.createXferReq(nixl.NIXL_READ, *lists, self._name)
         except Exception as error:
             raise TransferError(f"NIXL refused the read: {error}") from None
-        started = time.monotonic()
+        if self._has_ended(agent.postXferReq, request):
+            return lambda: True
+        return partial(self._has_ended, agent.getXferStatus, request)
+
+    def _has_ended(self, status_of: Callable[[int], Any], request: int) -> bool:
+        nixl, agent = self._backend.nixl, self._backend.agent
         try:
-            status = agent.postXferReq(request)
-            while status == nixl.NIXL_IN_PROG:
-                pause(started)
-                status = agent.getXferStatus(request)
+            if status_of(request) == nixl.NIXL_IN_PROG:
+                return False
         except (nixl.nixlRemoteDisconnectError, nixl.nixlNotFoundError) as error:
             # UCX has closed the endpoint by force, which ends all that was under way on it.
             agent.releaseXferReq(request)
-            raise TransferError(f"the peer has gone: {error}") from None
+            raise TransferError(f"the connection is lost: {error}") from None
         except Exception as error:
-            raise ReadInDoubt(f"NIXL: {error}") from None  # releasing the request would not cancel it
+            # Part of it may have been posted, and releasing the request would not cancel that.
+            raise ReadInDoubt(f"NIXL: {error}") from None
         agent.releaseXferReq(request)
+        return True
 
     def close(self) -> None:
         self._backend.part(self._name)
+
+
+def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in split(pieces, BATCH_BYTES):
+        batch.append(piece)
+        if (size := size + piece.size) >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _kind(nixl: Any, gpu: int | None) -> Any:

@@ -1,6 +1,12 @@
 """Waiting on a library that can only be polled, without taking a core from the model."""
 
+import math
 import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from kvtransfer.backend import Piece, Poll, ReadInDoubt, TransferError
 
 SHORTEST_S, LONGEST_S = 50e-6, 0.02
 OVERSHOOT = 0.02
@@ -9,3 +15,61 @@ OVERSHOOT = 0.02
 def pause(started: float) -> None:
     """Sleeps for a small share of the time that a read has taken since `started`."""
     time.sleep(min(max((time.monotonic() - started) * OVERSHOOT, SHORTEST_S), LONGEST_S))
+
+
+def split(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
+    for remote, local, size in pieces:
+        for done in range(0, size, most):
+            yield Piece(remote + done, local + done, min(most, size - done))
+
+
+class Poller:
+    """Runs one connection's reads. A read is a series of batches, of which `window` are in flight."""
+
+    def __init__(self, window: int, timeout: float) -> None:
+        self.window, self._timeout = window, timeout
+        self.heard = (
+            -math.inf
+        )  # when a batch last ended. Reads queue behind one another, so any read's counts
+
+    def run(self, batches: Iterator[Poll]) -> None:
+        """Taking a batch from `batches` posts it. That may raise TransferError, if none of it was posted."""
+        read = _Read(self, batches)
+        while not read.poll():
+            posted = read.flying[0][1]
+            if time.monotonic() - max(posted, self.heard) > self._timeout:
+                raise ReadInDoubt(f"silent for {self._timeout:g} s", poll=read.poll)
+            pause(posted)  # by the read's age, it would sleep past the window's end
+
+
+class _Read:
+    def __init__(self, poller: Poller, batches: Iterator[Poll]) -> None:
+        self._poller, self._batches = poller, batches
+        self._failure: TransferError | None = None
+        self.flying = deque[tuple[Poll, float]]()  # each batch, and when it was posted
+
+    def poll(self) -> bool:
+        """A failure is raised only once every batch that was posted has ended."""
+        while True:
+            self._post()
+            if not self.flying:
+                break
+            try:
+                if not self.flying[0][0]():
+                    return False
+            except TransferError as error:
+                self._failure = self._failure or error
+            self.flying.popleft()
+            self._poller.heard = time.monotonic()
+        if self._failure:
+            raise self._failure
+        return True
+
+    def _post(self) -> None:
+        try:
+            for batch in islice(
+                self._batches, 0 if self._failure else self._poller.window - len(self.flying)
+            ):
+                self.flying.append((batch, time.monotonic()))
+        except TransferError as error:
+            self._failure = error

@@ -18,7 +18,7 @@ from itertools import chain
 
 import msgspec
 
-from kvtransfer.backend import Options, Piece, TransferError, Unavailable
+from kvtransfer.backend import Options, Piece, Refused, TransferError, Unavailable
 from kvtransfer.buffers import Buffer
 
 HEADER = struct.Struct("<32sI")
@@ -33,6 +33,10 @@ REFUSALS = {
     WRONG_SECRET: "the peer has another secret",
     WITHHELD: "the peer does not offer those bytes",
 }
+
+
+class _Declined(ConnectionError):
+    """The fault is in the request, and not in the connection."""
 
 
 class Address(msgspec.Struct):
@@ -140,7 +144,8 @@ class TcpConnection:
                 connection.close()
             silent = isinstance(error, BlockingIOError | TimeoutError)
             cause = f"silent for {self._timeout:g} s" if silent else error
-            raise TransferError(f"{self._peer.host}:{self._peer.port}: {cause}") from None
+            kind = Refused if isinstance(error, _Declined) else TransferError
+            raise kind(f"{self._peer.host}:{self._peer.port}: {cause}") from None
         self._idle.append(connection)
 
     def close(self) -> None:
@@ -179,7 +184,8 @@ def _proof(secret: bytes, end: bytes, nonces: bytes) -> bytes:
 
 def _expect_ok(connection: socket.socket) -> None:
     if (status := bytes(_receive(connection, 1))) != OK:
-        raise ConnectionError(REFUSALS.get(status, "the peer speaks another protocol"))
+        kind = _Declined if status in (OUT_OF_BOUNDS, WITHHELD) else ConnectionError
+        raise kind(REFUSALS.get(status, "the peer speaks another protocol"))
 
 
 def _hang_up(connection: socket.socket) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from common.cores import usable_cores
 from common.errors import UserError
 from common.messages import Fingerprint
 from common.settings import WorkerSettings
@@ -64,8 +65,8 @@ def load(settings: WorkerSettings, meeting: Meeting | None = None) -> Loaded:
 
 
 def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+    # torch's default follows OMP_NUM_THREADS, but knows nothing of a container's quota.
+    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
     device = _device(settings, meeting.shard.rank if meeting else 0)
     folder, config = fetch_model(settings)
     group = meeting.attend(device, in_order=settings.deterministic) if meeting else ALONE

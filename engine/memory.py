@@ -2,13 +2,13 @@
 
 import contextlib
 import mmap
-from pathlib import Path
 
 import psutil
 import torch
 
+from common import cgroups
+
 HUGE_PAGE = 2 << 20
-CGROUP_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
 
 def host_memory(size: int) -> torch.Tensor:
@@ -23,8 +23,7 @@ def host_memory(size: int) -> torch.Tensor:
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
-    limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -6,9 +6,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
+from common.cores import usable_cores
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+__all__ = ["Share", "divide", "usable_cores", "visible_gpus"]
 
 
 class Share(NamedTuple):
@@ -26,15 +26,6 @@ def divide(sizes: list[int], cores: int, gpus: list[str]) -> list[Share]:
         sharers = max(map(placed.count, ours)) if gpus else math.ceil(ranks / size)
         shares.append(Share(max(1, cores // ranks + (end <= cores % ranks)), ours, sharers))
     return shares
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    cores: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
 def visible_gpus() -> list[str]:

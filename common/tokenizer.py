@@ -1,6 +1,7 @@
 """A model's text side, as one value. Workers read it from disk, and pass it to load balancers."""
 
 import hashlib
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +13,96 @@ from common.hub import read_json
 from common.messages import Sampling
 
 MODELS_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+COPIED = (
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
 
 
 class TextFiles(msgspec.Struct, frozen=True):
-    tokenizer: str | None  # tokenizer.json
+    tokenizer: str | None  # tokenizer.json, with all that transformers lays over it
     chat_template: str | None
     special_tokens: dict[str, str]  # as templates know them, such as bos_token
     end_tokens: list[int]
     sampling: Sampling = Sampling(temperature=1.0)  # for a request that does not say
+    tool_template: str | None = None  # for a chat with tools, if the model has one apart
+    split_special_tokens: bool = False  # the one setting that tokenizer.json cannot hold
 
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
 
 
 def read_text_files(folder: Path) -> TextFiles:
-    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    special = {name: _content(value) for name, value in config.items() if name.endswith("_token")}
-    special_tokens = {name: token for name, token in special.items() if isinstance(token, str)}
+    """It imports transformers, and so torch: only workers call it."""
     ends = set()
     for name in ("config.json", "generation_config.json"):
         listed = read_json(folder / name).get("eos_token_id")
         ends |= {
             token for token in (listed if isinstance(listed, list) else [listed]) if isinstance(token, int)
         }
-    source = _read(folder / "tokenizer.json")
-    if source is not None:
-        try:
-            end = load_tokenizer(source).token_to_id(special_tokens.get("eos_token", ""))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise UserError(f"cannot read {folder / 'tokenizer.json'}: {error}. Download it again.") from None
-        ends |= set() if end is None else {end}
-    template = _read(folder / "chat_template.jinja") or _default_template(config.get("chat_template"))
-    return TextFiles(
-        source, template, special_tokens, sorted(ends), _sampling(folder / "generation_config.json")
+    sampling = _sampling(folder / "generation_config.json")
+    if not (folder / "tokenizer.json").exists():
+        return TextFiles(None, None, {}, sorted(ends), sampling)
+    loaded = _as_transformers_loads_it(folder)
+    if loaded.init_kwargs.get("sanitize_control_tokens"):
+        raise UserError(
+            f"sanitize_control_tokens in {folder / 'tokenizer_config.json'} is not supported. "
+            "Take it out, and special tokens in a message will be read as such."
+        )
+    ends |= {loaded.eos_token_id} - {None}
+    named = (
+        loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
     )
+    templates = {name: source for name, source in named.items() if isinstance(source, str)}
+    return TextFiles(
+        loaded.backend_tokenizer.to_str(),
+        templates.get("default"),
+        {name: str(token) for name, token in loaded.special_tokens_map.items()},
+        sorted(ends),
+        sampling,
+        templates.get("tool_use"),
+        bool(loaded.split_special_tokens),
+    )
+
+
+def _as_transformers_loads_it(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    model, settings = read_json(folder / "config.json"), read_json(folder / "tokenizer_config.json")
+    # A model's own code is never run.
+    model.pop("auto_map", None)
+    settings.pop("auto_map", None)
+    for name, token in settings.items():
+        if name.endswith("_token") and isinstance(token, dict):
+            token.setdefault("__type", "AddedToken")  # transformers fails without it
+    names = {key: model[key] for key in ("model_type", "model_name", "tokenizer_class") if key in model}
+    # The family's own config class takes over a second to import, and counts only if no class is named.
+    config = PreTrainedConfig(**names) if (names | settings).get("tokenizer_class") or not names else None
+    # A copy of just these files, so that a full folder gives what a download does.
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary)
+        (copy / "additional_chat_templates").mkdir()
+        (copy / "config.json").write_bytes(msgspec.json.encode(model))
+        (copy / "tokenizer_config.json").write_bytes(msgspec.json.encode(settings))
+        for name in COPIED:
+            if name in ("special_tokens_map.json", "added_tokens.json"):
+                read_json(folder / name)  # its refusal names the file
+            if (source := _read(folder / name)) is not None:
+                (copy / name).write_text(source, "utf-8")
+        try:
+            loaded = AutoTokenizer.from_pretrained(copy, config=config, trust_remote_code=False)
+            if not loaded.is_fast:
+                raise ValueError(f"{type(loaded).__name__} does not use tokenizer.json")
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UserError(
+                f"cannot read {folder / 'tokenizer.json'} with its tokenizer_config.json: {error!s:.300}. "
+                "Download them again."
+            ) from None
+    return loaded
 
 
 def _sampling(path: Path) -> Sampling:
@@ -63,11 +120,12 @@ def _sampling(path: Path) -> Sampling:
     return Sampling(**fields)
 
 
-def load_tokenizer(source: str) -> tokenizers.Tokenizer:
+def load_tokenizer(source: str, *, split_special_tokens: bool = False) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer.from_str(source)
     # Some files keep these from training.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    tokenizer.encode_special_tokens = split_special_tokens
     return tokenizer
 
 
@@ -76,14 +134,3 @@ def _read(path: Path) -> str | None:
         return path.read_text("utf-8-sig") if path.exists() else None
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}. Download it again.") from None
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _default_template(templates: Any) -> str | None:
-    if isinstance(templates, list):
-        named = {each.get("name"): each.get("template") for each in templates if isinstance(each, dict)}
-        templates = named.get("default")
-    return templates if isinstance(templates, str) else None

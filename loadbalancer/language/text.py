@@ -12,7 +12,10 @@ class Text:
         self.files, self.end_tokens, self.grammars = files, frozenset(files.end_tokens), Grammars(files)
         self.compiler = Compiler(files)
         self._decoders: dict[frozenset[str] | None, Decoder] = {}
-        self._tokenizer = load_tokenizer(files.tokenizer) if files.tokenizer else None
+        split = files.split_special_tokens
+        self._tokenizer = (
+            load_tokenizer(files.tokenizer, split_special_tokens=split) if files.tokenizer else None
+        )
         self._widest_token = max(map(len, self._tokenizer.get_vocab())) if self._tokenizer else 0
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -148,14 +149,15 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
     assert [matcher.push(chunk) for chunk in ["an E", "N", "E", "!"]] == ["an ", "", "EN", "E!"]
 
 
-def test_the_load_balancer_never_loads_torch_or_the_engine(smollm):
+def test_the_load_balancer_never_loads_torch_or_the_engine(text):
     code = f"""
-import pathlib, sys, kvbaton.cli, kvbaton.status, loadbalancer.app
-from common.tokenizer import read_text_files
+import msgspec, sys, kvbaton.cli, kvbaton.status, loadbalancer.app
+from common.tokenizer import TextFiles
 from loadbalancer.language.text import Text
 from loadbalancer.language.template import Style, Template
-text = Text(read_text_files(pathlib.Path({str(smollm)!r})))
+text = Text(msgspec.json.decode(sys.stdin.buffer.read(), type=TextFiles))
 assert text.encode(Template(text.files, Style()).render({CHAT!r}, None, {{}}), 100, "messages")
 print([name for name in ("torch", "engine") if name in sys.modules])
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    published = msgspec.json.encode(text.files)
+    assert subprocess.check_output([sys.executable, "-c", code], input=published) == b"[]\n"

@@ -8,15 +8,16 @@ import socket
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from common import discovery, network
 from common.serving import StopSignals, race, serve_http
 from common.settings import BalancerSettings
+from loadbalancer.access import Access
 from loadbalancer.api.routes import ROUTES, Route
 from loadbalancer.api.schema import openapi
 from loadbalancer.errors import ApiError
 from loadbalancer.frontend import Frontend
-from loadbalancer.gate import check_key
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,16 @@ def _json(body: object, status: int = 200, headers: dict[str, str] | None = None
 def create_app(frontend: Frontend) -> FastAPI:
     app, settings = FastAPI(title="kvbaton", redoc_url=None), frontend.settings
     app.openapi = functools.cache(openapi)  # type: ignore[method-assign]
-    keys = {"api": settings.api_key, "admin": settings.admin_key or settings.api_key}
+    access = Access(settings)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after"],
+        )
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -55,8 +65,8 @@ def create_app(frontend: Frontend) -> FastAPI:
         return _json(refusal.body(), error.status_code, dict(error.headers or {}))
 
     async def answer(route: Route, http: Request) -> Response:
-        if route.key:
-            check_key(http, keys[route.key], f"--{route.key}-key")
+        if route.need:
+            access.check(route.need, http)
         reply = await route.handler(frontend, http)
         return reply if isinstance(reply, Response) else _json(reply)
 

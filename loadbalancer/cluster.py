@@ -13,6 +13,7 @@ import httpx
 import msgspec
 
 from common import discovery
+from common.bearer import worker_key
 from common.links import Link
 from common.logs import about
 from common.messages import (
@@ -64,6 +65,7 @@ class Cluster:
         self.dispatcher = Dispatcher.of(settings, name, random.Random())
         self.router = self.dispatcher.router
         self.unreachable: dict[str, str] = {}  # a URL, and why
+        self.urls: dict[str, str] = {}  # of the workers that have joined, by id
         self.assembled = settings.wait_for_workers == 0
         self._listed = {*settings.prefill, *settings.decode}
         self._wanted: set[str] = set()
@@ -73,7 +75,9 @@ class Cluster:
         self._loading_text = asyncio.Lock()
         self._requests: dict[str, tuple[Events, set[str]]] = {}  # with the names that it can be aborted by
         self._tasks = asyncio.TaskGroup()
+        key = worker_key(settings.cluster_secret)
         self._http = httpx.AsyncClient(
+            headers={"authorization": f"Bearer {key}"} if key else None,
             timeout=HTTP_TIMEOUT_S,
             trust_env=False,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
@@ -168,6 +172,8 @@ class Cluster:
         response = await self._http.get(url)
         if response.status_code == 503:
             raise _Loading
+        if response.status_code == 401:
+            raise ConnectionError("it has another --cluster-secret. Give both the same")
         return response.raise_for_status().content
 
     async def _attend(self, url: str) -> None:
@@ -178,15 +184,14 @@ class Cluster:
         )
         if card.protocol != PROTOCOL:
             raise ConnectionError(f"it speaks protocol {card.protocol}, not {PROTOCOL}")
-        if card.has_secret != bool(secret):
-            raise ConnectionError("only one of us has a --cluster-secret. Give both the same")
+        if secret and not card.has_secret:
+            raise ConnectionError("it has no --cluster-secret. Give both the same")
         with contextlib.closing(Link(card.control, Description | FromWorker, secret)) as link:
             link.send(Describe())
             link.send(Ping())
             worker = await race(self._meet(link, card), link.broken())
             if worker is None:
-                hint = ". Is --cluster-secret the same there?" if secret else ""
-                raise ConnectionError(f"{card.control} hung up{hint}")
+                raise ConnectionError(f"{card.control} hung up")
             _text = await self._text_of(url, worker.info)  # this frame keeps it loaded
             await race(self._serve(url, link, worker), link.broken())
             raise ConnectionError(f"{worker.id} has gone")
@@ -232,14 +237,14 @@ class Cluster:
 
         if worker.id in self._links:
             raise ConnectionError(f"it is {worker.id}, which has joined under another URL")
-        self._links[worker.id] = link
+        self._links[worker.id], self.urls[worker.id] = link, url
         try:
             self._join(url, worker)
             await race(link.serve(deliver), ping())
         finally:
             self.dispatcher.worker_lost(worker)
             self._act()
-            del self._links[worker.id]
+            del self._links[worker.id], self.urls[worker.id]
 
     def _join(self, url: str, worker: Worker) -> None:
         self.unreachable.pop(url, None)

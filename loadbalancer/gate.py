@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 from collections.abc import Iterator
 
@@ -18,13 +17,6 @@ MAX_BODY_BYTES = 16 << 20
 MAX_UNPARSED_BYTES = 256 << 20  # of all the requests that no worker has yet
 BODY_TIMEOUT_S = 60
 DRAIN_POLL_S = 0.05
-
-
-def check_key(request: Request, key: str | None, flag: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())):
-        message = f"this route needs the server's {flag}. Send it as `Authorization: Bearer KEY`."
-        raise ApiError(401, message, code="invalid_api_key")
 
 
 class Gate:

@@ -16,7 +16,6 @@ from loadbalancer.errors import unavailable
 from loadbalancer.fleet import Worker
 from loadbalancer.frontend import Frontend
 from loadbalancer.profiling import profile_of
-from loadbalancer.router import Router
 
 PROBE_S = 20
 Json = dict[str, Any]
@@ -52,7 +51,7 @@ async def ready(frontend: Frontend, _: Request) -> Json:
 
 
 async def health_generate(frontend: Frontend, http: Request) -> Json:
-    """It needs no key, so all who ask at once share one job."""
+    """No full queue refuses it, so all who ask at once share one job."""
     await ready(frontend, http)
     if frontend.probe is None or frontend.probe.done():
         frontend.probe = asyncio.create_task(_probe(frontend))
@@ -85,7 +84,7 @@ async def cluster(frontend: Frontend, _: Request) -> Json:
     router, dispatcher = frontend.router, frontend.cluster.dispatcher
     workers = sorted(router.workers.values(), key=lambda worker: (worker.info.role != "prefill", worker.id))
     return {
-        "workers": [_worker_row(router, worker) for worker in workers],
+        "workers": [_worker_row(frontend, worker) for worker in workers],
         "unreachable": [
             {"url": url, "reason": reason} for url, reason in frontend.cluster.unreachable.items()
         ],
@@ -135,7 +134,7 @@ async def server_info(frontend: Frontend, _: Request) -> Json:
             "max_total_num_tokens": info.pool_tokens,
             "max_req_input_len": info.max_tokens - 1,
             "max_running_requests": info.max_running,
-            "internal_states": [_worker_row(router, worker)],
+            "internal_states": [_worker_row(frontend, worker)],
             "version": version("kvbaton"),
         }
 
@@ -147,10 +146,12 @@ async def server_info(frontend: Frontend, _: Request) -> Json:
     return described(_any_decode(frontend)) | fleets | {"internal_states": states}
 
 
-def _worker_row(router: Router, worker: Worker) -> Json:
+def _worker_row(frontend: Frontend, worker: Worker) -> Json:
+    router = frontend.router
     info, status, paths = worker.info, worker.status, router.paths(worker)
     return {
         "id": worker.id,
+        "url": frontend.cluster.urls[worker.id],
         "role": info.role,
         "state": worker.state,
         "becoming": worker.becoming,

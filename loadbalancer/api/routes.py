@@ -2,10 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 
+from loadbalancer.access import Need
 from loadbalancer.api import admin, info, tokens
 from loadbalancer.api.chat import Chat, ChatChoice, ChatRequest
 from loadbalancer.api.completions import Choice, CompletionRequest, Completions
@@ -19,7 +20,7 @@ from loadbalancer.frontend import Frontend
 class Route(NamedTuple):
     methods: str
     paths: str
-    key: Literal["api", "admin"] | None
+    need: Need | None
     summary: str
     handler: Callable[[Frontend, Request], Awaitable[object]]  # gives a Response, or what to send as JSON
     body: type[Body] | None = None
@@ -50,11 +51,11 @@ ROUTES = [
     Route("GET", "/model_info /get_model_info", "api", "The model, as SGLang describes it", info.model_info),
     Route("GET", "/health", None, "Whether this process lives", info.health),
     Route("GET", "/ready", None, "Whether a request could be served", info.ready),
-    Route("GET", "/health_generate", None, "Whether two tokens can be generated", info.health_generate),
+    Route("GET", "/health_generate", "api", "Whether two tokens can be generated", info.health_generate),
     Route("GET", "/metrics", None, "Prometheus metrics", info.metrics, reply=str),
-    Route("GET", "/cluster", "admin", "The workers and their counters", info.cluster),
-    Route("GET", "/profile", "admin", "The workers' measured costs, for `kvbaton plan`", info.profile),
-    Route("GET", "/server_info /get_server_info", "admin", "The workers, as SGLang describes them",
+    Route("GET", "/cluster", "view", "The workers and their counters", info.cluster),
+    Route("GET", "/profile", "view", "The workers' measured costs, for `kvbaton plan`", info.profile),
+    Route("GET", "/server_info /get_server_info", "view", "The workers, as SGLang describes them",
           info.server_info),
     Route("GET POST", "/flush_cache", "admin", "Empty the prefix caches", admin.flush_cache, reply=str),
     Route("POST", "/abort_request", "admin", "End requests", admin.abort_request, admin.AbortRequest),

@@ -60,8 +60,9 @@ def _operation(route: Route, body: Json | None, reply: Json, error: Json) -> Jso
     }
     if body:
         operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
-    if route.key:
-        operation["security"] = [{route.key: []}, {}]  # a server need not have a key
+    if route.need:
+        key = "api" if route.need == "api" else "admin"
+        operation["security"] = [{key: []}, {}]  # a server need not have a key
     if "{name" in route.paths:
         operation["parameters"] = [
             {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}

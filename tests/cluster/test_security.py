@@ -1,5 +1,6 @@
 """Keys, the cluster's secret, and what stays apart."""
 
+import asyncio
 import contextlib
 import subprocess
 from types import SimpleNamespace
@@ -8,14 +9,18 @@ import httpx
 import pytest
 import zmq
 
-from common import links, secret
+from common import bearer, links, secret
+from common.settings import BalancerSettings
 from kvtransfer import TransferError, Transport, pieces, wrap
+from loadbalancer.app import create_app
+from loadbalancer.frontend import Frontend
 from tests.support.control import control
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy
 from tests.support.processes import KVBATON, SECRET, Server, eventually
 
 API, ADMIN = "key-for-inference", "key-for-operators"
+ORIGIN = "https://chat.example"
 PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 SERVER_KEY = links._key_pair(SECRET, "server")[0]
 OUR_KEYS = SERVER_KEY, *links._key_pair(SECRET, "client")
@@ -26,7 +31,18 @@ def fleet(tiny):
     flags = "--model", tiny, "--cluster-secret", SECRET, "--transfer-backend", "tcp"
     flags += "--max-running-requests", 1
     with ForkedServer("prefill", *flags) as prefill, ForkedServer("decode", *flags) as decode:
-        workers = "--prefill", prefill.url, "--decode", decode.url, "--wait-for-workers", 2
+        for worker in (prefill, decode):
+            worker.http.headers["authorization"] = f"Bearer {bearer.worker_key(SECRET)}"
+        workers = (
+            "--allowed-origins",
+            ORIGIN,
+            "--prefill",
+            prefill.url,
+            "--decode",
+            decode.url,
+            "--wait-for-workers",
+            2,
+        )
         workers += "--disaggregate", "always"
         with ForkedServer(
             "lb", *workers, "--cluster-secret", SECRET, "--api-key", API, "--admin-key", ADMIN
@@ -43,6 +59,9 @@ def fleet(tiny):
         ("GET /v1/models", API),
         ("GET /v1/models/x", API),
         ("GET /cluster", ADMIN),
+        ("GET /health_generate", API),
+        ("POST /flush_cache", ADMIN),
+        ("POST /abort_request", ADMIN),
         ("GET /health", None),
         ("GET /ready", None),
         ("GET /metrics", None),
@@ -55,6 +74,57 @@ def test_each_route_takes_only_its_own_key(fleet, route, right):
         reply = httpx.request(method, fleet.lb.url + path, headers=headers, trust_env=False)
         assert (reply.status_code == 401) == (right not in (None, key))
         assert API not in reply.text
+
+
+CHANGES = "/register", "/change_role", "/flush_cache", "/abort_request"
+
+
+@pytest.mark.parametrize("given", [{"api_key": API}, {"host": "0.0.0.0"}])
+def test_without_an_admin_key_nobody_changes_a_cluster_that_others_can_use(given):
+    async def check():  # with no socket, so that nothing listens beyond loopback
+        transport = httpx.ASGITransport(create_app(Frontend(BalancerSettings(**given))))
+        headers = {"authorization": f"Bearer {API}"}
+        async with httpx.AsyncClient(transport=transport, base_url="http://lb", headers=headers) as http:
+            for route in CHANGES:
+                reply = await http.post(route, json={"abort_all": True})
+                assert (reply.status_code, "--admin-key" in reply.text) == (403, True)
+            assert (await http.get("/cluster")).json()["workers"] == []
+
+    asyncio.run(check())
+
+
+def test_with_no_keys_loopback_is_open_but_not_to_web_pages_or_proxies():
+    with ForkedServer("lb") as lb:
+        lb.ready("/health")
+        for headers, status in [
+            ({}, 200),
+            ({"origin": lb.url, "sec-fetch-site": "same-origin"}, 200),  # from /docs
+            ({"origin": ORIGIN}, 403),
+            ({"sec-fetch-site": "cross-site"}, 403),
+            ({"origin": "http://rebound.example", "host": "rebound.example"}, 403),
+            ({"x-forwarded-for": "192.0.2.1"}, 403),
+        ]:
+            assert lb.http.post("/flush_cache", headers=headers).status_code == status, headers
+
+
+def test_a_worker_tells_a_stranger_no_address(fleet):
+    for route in ("/info", "/tokenizer"):
+        for headers in ({}, {"authorization": f"Bearer {API}"}):
+            reply = httpx.get(fleet.decode.url + route, headers=headers, trust_env=False)
+            assert (reply.status_code, "tcp://" in reply.text) == (401, False)
+    rows = fleet.lb.http.get("/cluster", headers={"authorization": f"Bearer {ADMIN}"}).json()["workers"]
+    assert [row["url"] for row in rows] == [fleet.prefill.url, fleet.decode.url]
+
+
+def test_a_browser_is_let_in_only_from_an_allowed_origin(fleet):
+    url, asks = f"{fleet.lb.url}/v1/completions", "authorization, content-type, x-stainless-os"
+    for origin, allowed in [(ORIGIN, ORIGIN), ("https://other.example", None)]:
+        headers = {"access-control-request-method": "POST", "access-control-request-headers": asks}
+        preflight = httpx.options(url, headers=headers | {"origin": origin}, trust_env=False)
+        assert preflight.is_success == bool(allowed)
+        for body in ({"prompt": [1], "stream": True}, {"prompt": [1]}, {"prompt": []}):
+            reply = fleet.lb.http.post(url, json=body, headers={"origin": origin})
+            assert reply.headers.get("access-control-allow-origin") == allowed
 
 
 def test_status_takes_the_key(fleet):

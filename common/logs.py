@@ -2,14 +2,28 @@
 
 import json
 import logging
+import re
 import sys
 from datetime import UTC, datetime
 
 PACKAGES = ("common", "engine", "kvbaton", "kvtransfer", "loadbalancer")
+URL_LOGIN = re.compile(r'(?<=://)[^\s/"]+@')
+
+
+def redact(text: str) -> str:
+    """Hides the user and password of each URL. Every log line and last word passes through here."""
+    return URL_LOGIN.sub("***@", text)
 
 
 def about(request: str) -> dict[str, str]:
     return {"request_id": request}
+
+
+class _Record(logging.LogRecord):
+    """For the libraries that have a handler of their own."""
+
+    def getMessage(self) -> str:
+        return redact(super().getMessage())
 
 
 class _Formatter(logging.Formatter):
@@ -18,7 +32,7 @@ class _Formatter(logging.Formatter):
         self.process, self.as_json = process, False
 
     def format(self, record: logging.LogRecord) -> str:
-        message, request = super().format(record), getattr(record, "request_id", None)
+        message, request = redact(super().format(record)), getattr(record, "request_id", None)
         if not self.as_json:
             tag = f"[{request}] " if request else ""
             return f"{self.formatTime(record, self.datefmt)} {self.process}: {tag}{message}"
@@ -39,6 +53,7 @@ def start(process: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_formatter)
     logging.basicConfig(handlers=[handler])
+    logging.setLogRecordFactory(_Record)
     logging.captureWarnings(True)
     logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
 
@@ -58,4 +73,4 @@ def fatal(message: str) -> None:
     if _formatter.as_json:
         logging.getLogger(__name__).error("%s", message)
     else:
-        print(f"kvbaton {_formatter.process}: error: {message}", file=sys.stderr, flush=True)
+        print(f"kvbaton {_formatter.process}: error: {redact(message)}", file=sys.stderr, flush=True)

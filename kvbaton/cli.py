@@ -2,23 +2,40 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
 import msgspec
 
-from common import network
+from common import logs, network
 from common.errors import UserError
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from kvbaton import flags, process
 from kvbaton.flag_types import OneOf
 
 GROUPS = {"bench": "run a benchmark"}
+FLAG_NAME = re.compile(r"(--?[a-z][a-z_-]{0,60})(=| |$)")
+STRAY_WORD = re.compile(
+    r"(invalid choice|ignored explicit argument):? .*?(?= \(choose from |$)"
+)  # argparse's
 
 
 class Parser(argparse.ArgumentParser):
+    """It never repeats a word that no flag has claimed, which may be the value of a mistyped --api-key."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        given, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            names = [match[1] for word in unknown if (match := FLAG_NAME.match(word))]
+            if hidden := len(unknown) - len(names):
+                names.append(f"({hidden} other word{'s' * (hidden > 1)}, not shown)")
+            self.error(f"unrecognized arguments: {' '.join(names)}")
+        return given
+
     def error(self, message: str) -> NoReturn:
+        message = logs.redact(STRAY_WORD.sub(r"\1", message))
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
 
 

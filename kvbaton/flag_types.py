@@ -6,8 +6,11 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+from common import network
 
 BENCH_PORT = 7799
 MIN_SECRET = 16
@@ -68,14 +71,16 @@ def long_key(text: str) -> str:
 
 
 def url(text: str) -> str:
-    full = (text if "://" in text else f"http://{text}").rstrip("/")
     try:
-        parts = urlsplit(full)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and full.isprintable():
-            return full
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+        return network.http_url(text.strip()).rstrip("/")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def host(text: str) -> str:
+    if not network.is_host(text):
+        raise argparse.ArgumentTypeError("it must be a host name or an IP address, with no scheme or port")
+    return text
 
 
 def origin(text: str) -> str:
@@ -99,13 +104,12 @@ def byte_count(text: str) -> int:
 
 
 def host_and_port(text: str, default: int | None = BENCH_PORT) -> tuple[str, int]:
-    try:
+    with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{text}")
-        if parts.hostname and (found := default if parts.port is None else parts.port) is not None:
-            return parts.hostname, found
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not an address such as node-7:{BENCH_PORT}")
+        name, found = parts.hostname or "", default if parts.port is None else parts.port
+        if network.is_host(name) and found is not None and "@" not in text:
+            return name, found
+    raise argparse.ArgumentTypeError(f"it must be an address such as node-7:{BENCH_PORT}")
 
 
 @dataclass(frozen=True)
@@ -116,21 +120,54 @@ class Several:
     metavar: str
 
     def __call__(self, text: str) -> list[Any]:
+        return [self.parse(part) for part in self.split(text)]
+
+    def split(self, text: str) -> list[str]:
         if not (parts := text.replace(",", " ").split()):
             raise argparse.ArgumentTypeError("it is empty")
-        return [self.parse(part) for part in parts]
+        return parts
 
 
 class SeveralOrJson(Several):
     """Also a JSON list of strings, as vLLM takes it."""
 
-    def __call__(self, text: str) -> list[Any]:
+    def split(self, text: str) -> list[str]:
         if not text.lstrip().startswith("["):
-            return super().__call__(text)
+            return super().split(text)
         try:
-            return [self.parse(str(part)) for part in json.loads(text)]
+            return [str(part) for part in json.loads(text)]
         except (ValueError, RecursionError):
             raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list; check its quotes") from None
+
+
+class PrefillUrls(Several):
+    """SGLang's router takes a bootstrap port, or `none`, after a URL. Our workers tell us that port."""
+
+    def split(self, text: str) -> list[str]:
+        parts = super().split(text)
+        return parts[:1] + [
+            part for before, part in pairwise(parts) if self._is_port(before) or not self._is_port(part)
+        ]
+
+    @staticmethod
+    def _is_port(text: str) -> bool:
+        return text.lower() == "none" or (text.isdecimal() and len(text) <= 5 and int(text) <= 65535)
+
+
+class Extend(argparse.Action):
+    """Reads all the words after a flag together, as it would read them from the environment."""
+
+    def __init__(self, parse: Several, **options: Any) -> None:
+        super().__init__(nargs="+", metavar=parse.metavar, **options)
+        self._parse = parse
+
+    def __call__(
+        self, _: argparse.ArgumentParser, given: argparse.Namespace, words: Any, *__: Any, **___: Any
+    ) -> None:
+        try:
+            setattr(given, self.dest, getattr(given, self.dest, []) + self._parse(" ".join(words)))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
 
 
 def switch(text: str) -> bool:
@@ -167,3 +204,4 @@ class Flag(NamedTuple):
 count, port, ranks = between(1, 2**31 - 1), between(0, 65535), between(1, 1024)
 urls, sizes = Several(url, "URL"), Several(byte_count, "SIZE")
 origins = SeveralOrJson(origin, "ORIGIN")
+prefill_urls = PrefillUrls(url, "URL")

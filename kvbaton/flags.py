@@ -10,6 +10,7 @@ from common.settings import BalancerSettings, Settings, WorkerSettings
 from kvbaton.bench_serve.flags import BENCH_SERVE
 from kvbaton.flag_types import (
     BENCH_PORT,
+    Extend,
     Flag,
     OneOf,
     Several,
@@ -17,11 +18,13 @@ from kvbaton.flag_types import (
     count,
     duration,
     fraction,
+    host,
     host_and_port,
     key,
     long_key,
     origins,
     port,
+    prefill_urls,
     ranks,
     seconds,
     sizes,
@@ -56,7 +59,7 @@ ETCD = [
     Flag("--etcd-password", lambda text: text.rstrip("\r\n"), "that user's password"),
 ]
 SERVER = [
-    Flag("--host", str, "the address to listen on"),
+    Flag("--host", host, "the address to listen on"),
     Flag("--port", port, "the HTTP port; 0 takes a free one"),
     *ETCD,
     Flag("--etcd-prefix", str, "keeps apart the clusters that share one etcd"),
@@ -67,10 +70,6 @@ SERVER = [
     Flag("--log-level", OneOf("debug", "info", "warning", "error"), "the least that is logged"),
     Flag("--log-format", OneOf("text", "json"), "how lines are logged"),
     Flag("--otlp-endpoint", url, "an OpenTelemetry collector's HTTP address, for traces"),
-]
-KEYS = [
-    Flag("--api-key", key, "the bearer token for inference"),
-    Flag("--admin-key", key, "the bearer token for changing the cluster; once set, for viewing it too"),
 ]
 ENGINE = [
     Flag("--model --model-path", str, "a name on the Hugging Face hub, or a folder"),
@@ -98,7 +97,7 @@ ENGINE = [
         "--transfer-backend --disaggregation-transfer-backend", str.lower, f"what carries the KV: {BACKENDS}"
     ),
     *RDMA,
-    Flag("--advertise-host", str, "the address that peers use (default: --host, or this machine's)"),
+    Flag("--advertise-host", host, "the address that peers use (default: --host, or this machine's)"),
     Flag("--watchdog-timeout", count, "a worker exits if one step takes this many seconds"),
     Flag(
         "--tp --tp-size --tensor-parallel-size",
@@ -140,10 +139,16 @@ ROUTING = [
     Flag("--reasoning-parser", reasoning_formats, "whether <think> text becomes reasoning_content"),
     Flag("--log-prompts", switch, "log each request's prompt"),
     Flag("--allowed-origins", origins, "the web origins whose pages may call the API, or * (default: none)"),
-    *KEYS,
+    Flag("--api-key", key, "the bearer token for inference, which cannot change the cluster"),
+    Flag(
+        "--admin-key",
+        key,
+        "the bearer token for changing and viewing the cluster; only a server on loopback with no keys "
+        "can be changed without one",
+    ),
 ]
 STATIC_WORKERS = [
-    Flag("--prefill", urls, "the URLs of prefill workers"),
+    Flag("--prefill", prefill_urls, "the URLs of prefill workers; SGLang's port may follow each"),
     Flag("--decode", urls, "the URLs of decode workers"),
     Flag("--wait-for-workers", between(0, 2**31 - 1), "/ready fails until this many have joined"),
 ]
@@ -157,13 +162,16 @@ STATUS = [
     Flag("--url", url, "the load balancer", "http://127.0.0.1:8000"),
     Flag("--watch", switch, "refresh every second", False),
     Flag("--json", switch, "print /cluster as JSON", False),
-    *KEYS,
+    Flag("--admin-key", key, "the load balancer's admin key, if it has one"),
+    Flag("--api-key", key, "its API key, which is enough if it has no admin key"),
 ]
 BENCH_TRANSFER = [
     Flag("--backend", Several(str.lower, "NAME"), f"{BACKENDS} (default: each that loads)"),
     Flag("--listen", host_and_port, f"be the source, at HOST or HOST:PORT (port {BENCH_PORT} by default)"),
     Flag("--connect", host_and_port, "read from a source that listens there"),
-    Flag("--advertise-host", str, "the address that the other side uses (default: that of their connection)"),
+    Flag(
+        "--advertise-host", host, "the address that the other side uses (default: that of their connection)"
+    ),
     Flag("--device", OneOf("cpu", "cuda"), "where this side's memory is", "cpu"),
     *RDMA,
     Flag("--page-bytes", sizes, "page sizes to sweep (default: 64KiB 360KiB 2MiB)"),
@@ -204,7 +212,7 @@ def add_flag(parser: argparse.ArgumentParser, flag: Flag, defaults: list[Setting
     if flag.parse is switch:
         options = {"action": "store_true"}
     elif isinstance(flag.parse, Several):
-        options |= {"nargs": "+", "action": "extend", "metavar": flag.parse.metavar}
+        options = {"action": Extend, "parse": flag.parse}
     elif isinstance(flag.parse, OneOf):
         options["metavar"] = "|".join(flag.parse.choices)
     text = f"{flag.help} (default: {default})" if default else flag.help
@@ -217,9 +225,7 @@ def resolve(flags: list[Flag], given: argparse.Namespace) -> dict[str, Any]:
     for flag in flags:
         variable = next((name for name in flag.variables if os.environ.get(name)), None)
         if flag.field in given:
-            value = getattr(given, flag.field)
-            several = isinstance(flag.parse, Several)
-            values[flag.field] = [each for group in value for each in group] if several else value
+            values[flag.field] = getattr(given, flag.field)
         elif variable:
             try:
                 values[flag.field] = flag.parse(os.environ[variable])

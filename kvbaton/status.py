@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from common.errors import UserError
+from common.logs import redact
 
 REFRESH_S = 1.0
 COLUMNS = {
@@ -51,7 +52,7 @@ def show_status(url: str, key: str | None, *, watch: bool, as_json: bool) -> Non
             try:
                 live.update(_render(_fetch(url, key)), refresh=True)
             except UserError as error:
-                live.update(Text(str(error)), refresh=True)
+                live.update(Text(redact(str(error))), refresh=True)
             if not console.is_terminal:
                 console.print(live.renderable)
 
@@ -60,8 +61,11 @@ def _fetch(url: str, key: str | None) -> dict[str, Any]:
     try:
         response = httpx.get(f"{url}/cluster", headers=bearer(key), trust_env=False)
         if response.status_code == 401:
-            raise UserError(f"{url} wants {'another' if key else 'a'} key. Give its --admin-key.")
-        cluster = response.raise_for_status().json()
+            raise UserError(
+                f"{url} wants {'another' if key else 'a'} key. "
+                "Give its --admin-key, or its --api-key if it has no admin key."
+            )
+        cluster = json.loads(redact(response.raise_for_status().text))
         if isinstance(cluster, dict) and "workers" in cluster:
             return cluster
         cause = "it is another kind of server"

@@ -5,6 +5,7 @@ It blocks on http.client, which costs a fraction of an async client's time for e
 
 import contextlib
 import http.client
+import re
 import ssl
 import time
 from collections.abc import Iterator
@@ -107,6 +108,7 @@ class Client:
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._api_key = api_key
         self._extra_body = extra_body or {}
         self.model = model or self._first_model()
 
@@ -201,6 +203,8 @@ class Client:
         if isinstance(error, http.client.IncompleteRead):
             return "the stream was cut off"
         text = f"a malformed reply: {error}" if isinstance(error, msgspec.DecodeError) else str(error)
+        if self._api_key:  # some servers repeat a key that they refuse
+            text = re.sub(rf"(?<!\w){re.escape(self._api_key)}(?!\w)", "***", text)
         shown = "".join(each if each.isprintable() else " " for each in text[:MAX_ERROR_CHARACTERS])
         return shown.strip() or type(error).__name__
 

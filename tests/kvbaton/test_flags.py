@@ -70,6 +70,61 @@ def test_origins_are_spelled_as_a_browser_sends_them(words, expected, monkeypatc
     assert resolved("lb")["allowed_origins"] == expected
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "http://127.0.0.1:30000 8998 --prefill http://127.0.0.1:30001 8999",
+        "http://127.0.0.1:30000 none --prefill http://127.0.0.1:30001 None",
+        "http://127.0.0.1:30000 --prefill 127.0.0.1:30001 8999",
+        "http://127.0.0.1:30000,8998 http://127.0.0.1:30001",
+    ],
+)
+def test_sglangs_bootstrap_port_is_not_taken_for_a_worker(words, monkeypatch):
+    expected = ["http://127.0.0.1:30000", "http://127.0.0.1:30001"]
+    assert resolved(f"lb --prefill {words}")["prefill"] == expected
+    monkeypatch.setenv("KVBATON_PREFILL", words.replace("--prefill", ""))
+    assert resolved("lb")["prefill"] == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lb --prefill 8998",
+        "lb --prefill 2",
+        "lb --prefill http://a:1 8998 8999",
+        "lb --prefill http://a:1 99999",
+        "lb --prefill http://a:1 --prefill none",
+        "lb --decode http://a:1 8998",
+        "lb --decode http://8998",
+        "lb --decode 0x7f.1:80",
+        "lb --etcd a 2379",
+        "lb --etcd none",
+        "lb --otlp-endpoint true",
+        "lb --host 0",
+        "lb --host=",
+        "lb --host a:8000",
+        "status --url 8000",
+        "bench serve --url 8000",
+        "bench transfer --listen 7799",
+        "bench transfer --connect 7799",
+        "bench transfer --advertise-host 7799",
+        "decode --advertise-host http://a",
+        "decode --dist-init-addr 1:5000",
+    ],
+)
+def test_a_bare_number_or_word_never_becomes_a_host(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        resolved(line)
+    assert re.search(r"--[a-z-]+", line)[0] in capsys.readouterr().err
+
+
+def test_real_hosts_pass():
+    for host in ("::", "fe80::1%eth0", "0.0.0.0", "node-7", "7a.example.", "my_pod"):
+        assert resolved(f"lb --host {host}")["host"] == host
+    assert resolved("lb --decode [::1]:1 http://a/b")["decode"] == ["http://[::1]:1", "http://a/b"]
+    assert resolved("bench transfer --connect node-7")["connect"] == ("node-7", 7799)
+
+
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("KVBATON_PORT", "tcp://kvbaton:8000")
     with pytest.raises(UserError, match=r"KVBATON_PORT.*0 to 65535"):

@@ -6,9 +6,11 @@ import logging
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from common.errors import UserError
-from common.etcd import Etcd, EtcdError
+from common.etcd import TIMEOUT_S, Etcd, EtcdError, EtcdRefusal
+from common.logs import redact
 from common.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,21 +33,61 @@ def _folder(settings: Settings) -> str:
     return f"{settings.etcd_prefix.rstrip('/')}/workers/"
 
 
+async def probe_etcd(settings: Settings) -> dict[str, EtcdError | None]:
+    """What is wrong with each endpoint, if anything."""
+
+    async def probe(endpoint: str) -> EtcdError | None:
+        async with contextlib.aclosing(Etcd(replace(settings, etcd=(endpoint,)))) as etcd:
+            try:
+                await asyncio.wait_for(etcd.values(_folder(settings)), TIMEOUT_S)
+            except TimeoutError:
+                return EtcdError(f"{endpoint}: no answer within {TIMEOUT_S:g} s")
+            except EtcdError as error:
+                return error
+        return None
+
+    return dict(zip(settings.etcd, await asyncio.gather(*map(probe, settings.etcd)), strict=True))
+
+
 async def check_etcd(settings: Settings) -> None:
-    if not settings.etcd:
-        return
-    async with contextlib.aclosing(Etcd(settings)) as etcd:
-        try:
-            await etcd.values(_folder(settings))
-        except EtcdError as error:
-            raise UserError(
-                f"cannot reach etcd ({error}). Start it, or correct --etcd or the other --etcd- flags."
-            ) from None
+    """Refuses only what waiting cannot cure. The loops below wait for an etcd that is not there yet."""
+
+    async def refusal() -> EtcdError | None:
+        failures = (await probe_etcd(settings)).values()
+        refusals = (each for each in failures if isinstance(each, EtcdRefusal))
+        return next(refusals, None) if all(failures) else None
+
+    # Twice, since an etcd that is stopping hangs up just as one that distrusts our certificate does.
+    if await refusal() and (confirmed := await refusal()):
+        raise UserError(f"cannot use etcd at {confirmed}.")
 
 
-async def stay_registered(settings: Settings, record: Record) -> None:
-    """Keeps the record in etcd through outages, and takes it out when cancelled."""
-    lease, reachable = None, True
+class _Contact:
+    """Logs each change in whether etcd answers, and in why it does not."""
+
+    def __init__(self) -> None:
+        self.ever, self.failure = False, ""
+
+    def made(self) -> None:
+        if self.failure:
+            log.info("etcd answers")
+        self.ever, self.failure = True, ""
+
+    def failed(self, error: EtcdError) -> None:
+        if str(error) != self.failure:
+            text = "cannot reach etcd (%s); serving goes on" if self.ever else "waiting for etcd (%s)"
+            log.warning(text, error)
+        self.failure = str(error)
+
+
+async def stay_registered(
+    settings: Settings, record: Record, registered: asyncio.Event | None = None
+) -> None:
+    """Keeps the record in etcd through outages, and takes it out when cancelled.
+
+    `registered` is set once the record has been written.
+    """
+    lease, contact = None, _Contact()
     async with contextlib.aclosing(Etcd(settings)) as etcd:
         try:
             while True:
@@ -54,10 +96,12 @@ async def stay_registered(settings: Settings, record: Record) -> None:
                         granted = await etcd.grant(LEASE_S)
                         await etcd.put(_folder(settings) + record.id, msgspec.json.encode(record), granted)
                         lease = granted
-                    reachable = True
+                    contact.made()
+                    if registered:
+                        registered.set()
                 except EtcdError as error:
-                    reachable = _lost(reachable, error)
-                await asyncio.sleep(RENEW_S if reachable else RETRY_S)
+                    contact.failed(error)
+                await asyncio.sleep(RETRY_S if contact.failure else RENEW_S)
         finally:
             with contextlib.suppress(EtcdError, TimeoutError):
                 if lease is not None:
@@ -66,29 +110,24 @@ async def stay_registered(settings: Settings, record: Record) -> None:
 
 async def watch_workers(settings: Settings, found: Callable[[set[str]], None]) -> None:
     """Calls `found` with all the registered URLs, now and whenever they may have changed."""
-    reachable = True
+    contact = _Contact()
     async with contextlib.aclosing(Etcd(settings)) as etcd:
         while True:
             try:
                 values, revision = await etcd.values(_folder(settings))
+                contact.made()
                 found({record.url for record in map(_parse, values) if record})
                 await etcd.wait_for_change(_folder(settings), revision, RELIST_S)
-                reachable = True
             except EtcdError as error:
-                reachable = _lost(reachable, error)
+                contact.failed(error)
             # A fleet that starts all at once is then read a few times, not once for each worker.
-            await asyncio.sleep(0.05 if reachable else RETRY_S)
+            await asyncio.sleep(RETRY_S if contact.failure else 0.05)
 
 
 def _parse(value: bytes) -> Record | None:
     with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
         if (record := msgspec.json.decode(value, type=Record)).version == RECORD_VERSION:
             return record
-    log.warning("ignored an etcd record that is not of version %d: %r", RECORD_VERSION, value[:100])
+    shown = redact(value.decode(errors="replace"))[:100]
+    log.warning("ignored an etcd record that is not of version %d: %r", RECORD_VERSION, shown)
     return None
-
-
-def _lost(reachable: bool, error: EtcdError) -> bool:
-    if reachable:
-        log.warning("cannot reach etcd (%s); serving goes on", error)
-    return False

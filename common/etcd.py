@@ -13,10 +13,54 @@ from common.errors import UserError
 from common.settings import Settings
 
 TIMEOUT_S = 3.0
+HANG_UPS = httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError
 
 
 class EtcdError(Exception):
     pass
+
+
+class EtcdRefusal(EtcdError):
+    """Something answered, and waiting will not change its answer. The message has the cure."""
+
+
+def _bad_reply(response: httpx.Response) -> EtcdError:
+    status, text = response.status_code, response.text
+    if credential := response.request.headers.get("authorization"):
+        text = text.replace(credential, "***")
+    said = f"it answered {status} {text.strip()[:120]!r}"
+    if status >= 500 or status in (408, 429, 499):
+        return EtcdError(said)
+    if status == 404:
+        return EtcdRefusal(
+            f"{said}. Its JSON gateway may be off, as it is in an etcd started from a config file. "
+            "Put `enable-grpc-gateway: true` in that file, or correct --etcd"
+        )
+    if status in (400, 401, 403):
+        return EtcdRefusal(f"{said}. Check --etcd-user and --etcd-password, and whether --etcd needs https")
+    return EtcdRefusal(f"{said}, which etcd would not. Correct --etcd")
+
+
+def _explained(error: BaseException, endpoint: str, *, ever_answered: bool) -> EtcdError:
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLError):
+        cause = cause.__cause__ or cause.__context__
+    said = str(error) or type(error).__name__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return EtcdRefusal(f"{said}. Check --etcd-ca-file, and that etcd's certificate has this name")
+    reason = getattr(cause, "reason", None) or ""
+    hung_up = not ever_answered and isinstance(error, HANG_UPS)
+    # TLS 1.3 judges a client after the handshake, and the reset often overtakes the alert that says why.
+    if "CERTIFICATE" in reason or "UNKNOWN_CA" in reason or (hung_up and endpoint.startswith("https")):
+        return EtcdRefusal(
+            "it hung up after the TLS handshake. "
+            "Give --etcd-cert-file and --etcd-key-file a certificate that etcd trusts"
+        )
+    if hung_up:  # as does a proxy with no etcd behind it yet
+        return EtcdError("it hung up; if it speaks TLS, write https:// in --etcd")
+    if reason == "WRONG_VERSION_NUMBER":
+        return EtcdRefusal(f"{said}. It speaks no TLS: write http:// in --etcd")
+    return EtcdError(said)
 
 
 def _text(value: str | bytes) -> str:
@@ -46,6 +90,7 @@ class Etcd:
 
     def __init__(self, settings: Settings) -> None:
         self._endpoints = list(settings.etcd)
+        self._ever_answered = False
         self._login = settings.etcd_user and {"name": settings.etcd_user, "password": settings.etcd_password}
         self._http = httpx.AsyncClient(timeout=TIMEOUT_S, trust_env=False, verify=_tls(settings))
 
@@ -92,8 +137,8 @@ class Etcd:
                 with self._trying(endpoint):
                     return await self._logged_in(endpoint, path, body)
             except EtcdError as error:
-                failures.append(str(error))
-        raise EtcdError("; ".join(failures))
+                failures.append(error)
+        raise failures[0] if len(failures) == 1 else EtcdError("; ".join(sorted(map(str, failures))))
 
     async def _logged_in(self, endpoint: str, path: str, body: dict[str, Any]) -> dict[str, Any]:
         if self._login:
@@ -113,10 +158,11 @@ class Etcd:
     async def _post(self, endpoint: str, path: str, body: dict[str, Any]) -> dict[str, Any]:
         response = await self._http.post(f"{endpoint}/v3/{path}", json=body)
         if response.is_success:
-            reply = msgspec.json.decode(response.content, type=dict[str, Any])
-            if reply.keys() & {"header", "result"}:
-                return reply
-        raise EtcdError(f"it answered {response.status_code} {response.text[:120]!r}")
+            with contextlib.suppress(msgspec.DecodeError):
+                reply = msgspec.json.decode(response.content, type=dict[str, Any])
+                if reply.keys() & {"header", "result"}:
+                    return reply
+        raise _bad_reply(response)
 
     @contextlib.contextmanager
     def _trying(self, endpoint: str) -> Iterator[None]:
@@ -124,4 +170,7 @@ class Etcd:
             yield
         except (httpx.HTTPError, ssl.SSLError, msgspec.DecodeError, EtcdError) as error:
             self._endpoints.sort(key=lambda each: each == endpoint)  # it goes last
-            raise EtcdError(f"{endpoint}: {str(error) or type(error).__name__}") from None
+            known = error if isinstance(error, EtcdError) else None
+            failure = known or _explained(error, endpoint, ever_answered=self._ever_answered)
+            raise type(failure)(f"{endpoint}: {failure}") from None
+        self._ever_answered = True

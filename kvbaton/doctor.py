@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from common import discovery
 from common.errors import UserError
+from common.etcd import EtcdRefusal
+from common.logs import redact
 from common.settings import Settings
 from engine.kernels import cpu
 from engine.runner import pool_buffer
@@ -47,9 +48,9 @@ def examine(settings: Settings) -> None:
     ):
         for finding in check:
             verdict = "PROBLEM" if finding.serious else "note" if finding.cure else "ok"
-            print(f"{verdict:8}{finding.subject:15}{finding.fact}", flush=True)
+            print(f"{verdict:8}{finding.subject:15}{redact(finding.fact)}", flush=True)
             if finding.cure:
-                print(f"{'':23}{finding.cure}")
+                print(f"{'':23}{redact(finding.cure)}")
             problems += finding.serious
     if problems:
         raise UserError(f"found {problems} problem{'s' * (problems > 1)}; each has its cure above.")
@@ -156,9 +157,16 @@ def backends(gpus: int) -> Iterator[Finding]:
 def etcd_endpoints(settings: Settings) -> Iterator[Finding]:
     if not settings.etcd:
         yield Finding("etcd", "not checked", "Give --etcd to check it.")
-    for endpoint in settings.etcd:
-        try:
-            asyncio.run(discovery.check_etcd(replace(settings, etcd=(endpoint,))))
+    try:
+        failures = asyncio.run(discovery.probe_etcd(settings))
+    except UserError as error:
+        yield Finding("etcd", "cannot be asked", str(error), serious=True)
+        return
+    for endpoint, failure in failures.items():
+        if failure is None:
             yield Finding("etcd", f"{endpoint} answers")
-        except UserError as error:
-            yield Finding("etcd", f"{endpoint} does not answer", str(error), serious=True)
+        elif isinstance(failure, EtcdRefusal):
+            yield Finding("etcd", f"{endpoint} cannot be used", str(failure), serious=True)
+        else:
+            cure = f"{failure}. Start it, or correct --etcd."
+            yield Finding("etcd", f"{endpoint} does not answer", cure, serious=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,13 +22,13 @@ from tests.support.processes import KVBATON, Server, alive, eventually, free_por
         ("up --port 0 --model {gpt2}", "GPT2LMHeadModel is not supported"),
         ("up --model {tiny} --port {taken}", "is taken"),
         ("up --port 0 --model {tiny} --kv-cache-tokens 2000000000", "Lower --kv-cache-tokens"),
-        ("up --port 0 --model {tiny} --etcd 127.0.0.1:{closed}", "cannot reach etcd"),
         ("up --port 0 --model {tiny} --prefill 0 --disaggregate always", "Raise --prefill"),
         ("up --port 0 --model ~nobody-here/x", "neither a folder nor on the hub"),
         ("decode --model {tiny} --host a..é", "Check --host"),
         ("up --port 0 --model {tiny} --transfer-backend ucx", "Choose from: auto, shm"),
         ("decode --model {tiny} --transfer-backend tcp --require-rdma", "never uses it"),
         ("decode", "needs a model"),
+        ("up --port 0 --model {tiny} --etcd 127.0.0.1:{closed} --etcd-cert-file {empty}", "etcd's TLS files"),
         ("up --port 0 --model {tiny} --decode-tp 4", "Choose a tensor-parallel size from: 1, 2, 6."),
         ("decode --model {tiny} --tp 3 --nnodes 2", "Make it a multiple of --nnodes"),
         ("decode --model {tiny} --tp 2 --nnodes 2", "Give each --dist-init-addr"),
@@ -35,8 +36,6 @@ from tests.support.processes import KVBATON, Server, alive, eventually, free_por
         ("lb --port 0 --etcd https://127.0.0.1:{closed} --etcd-ca-file {empty}/absent", "etcd's TLS files"),
         ("decode --model {tiny} --device cuda", "sees no GPU"),
         ("decode --model {tiny} --transfer-port {taken}", "set --transfer-port"),
-        ("prefill --model {tiny} --etcd 127.0.0.1:{closed}", "cannot reach etcd"),
-        ("lb --port 0 --etcd 127.0.0.1:{taken}", "cannot reach etcd"),
         ("status --url 127.0.0.1:{closed}", "no load balancer answers"),
     ],
 )
@@ -127,3 +126,5 @@ def test_up_has_a_secret_of_its_own_so_no_other_worker_joins(tiny):
         eventually(lambda: "--cluster-secret" in server.output() or len(server.cluster()["workers"]) > 1)
         assert other.process.pid not in [row["pid"] for row in server.cluster()["workers"]]
         assert len(server.tokens([1, 2], 3)) == 3
+        shown = server.output() + " ".join(word for each in server.family() for word in each.cmdline())
+        assert not re.search("[0-9a-f]{64}", shown)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import subprocess
 
 from common import discovery
@@ -136,10 +137,15 @@ def test_etcd_with_tls_and_a_password(tiny, tmp_path):
         trust = "--etcd", etcd.url, "--etcd-ca-file", certificate
         tls = *trust, "--etcd-cert-file", certificate, "--etcd-key-file", key
         login = "--etcd-user", "root", "--etcd-password", "pass word"
-        for flags in [(*trust, *login), tls, (*tls, *login[:3], "wrong word")]:
+        for flags, cure in [
+            (("--etcd", etcd.url), "--etcd-ca-file"),
+            ((*trust, *login), "--etcd-cert-file"),
+            (tls, "--etcd-user"),
+            ((*tls, *login[:3], "wrong word"), "--etcd-password"),
+        ]:
             with ForkedServer("lb", *flags) as refused:
                 assert refused.process.wait(60) == 1
-                assert "cannot reach etcd" in refused.output()
+                assert cure in refused.output()
                 assert " word" not in refused.output()
         with ForkedServer("lb", *tls, *login) as balancer:
             balancer.ready("/health")
@@ -147,3 +153,45 @@ def test_etcd_with_tls_and_a_password(tiny, tmp_path):
             etcd.start()
             with ForkedServer("decode", "--model", tiny, *tls, *login):
                 assert_greedy(tiny, PROMPT, balancer.ready().tokens(PROMPT, 5))
+
+
+def test_processes_that_start_before_etcd_wait_for_it(tiny, tmp_path):
+    etcd = EtcdServer(tmp_path / "etcd")
+    with (
+        ForkedServer("lb", "--etcd", etcd.url) as balancer,
+        ForkedServer("decode", "--model", tiny, "--etcd", etcd.url) as worker,
+        Server("up", "--model", tiny, "--prefill", 0, "--etcd", etcd.url, "--etcd-prefix", "/up") as up,
+    ):
+        for server in (balancer, worker, up):
+            server.ready("/health")
+            eventually(lambda server=server: f"waiting for etcd ({etcd.url}" in server.output())
+        assert [each.http.get("/ready").status_code for each in (balancer, up)] == [503, 503]
+        with etcd:
+            for server in (balancer, up):
+                assert_greedy(tiny, PROMPT, server.ready().tokens(PROMPT, 5))
+        assert balancer.output().count("waiting for etcd") == 1
+
+
+def test_sigterm_ends_the_wait_for_an_etcd_that_never_answers(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as mute, contextlib.ExitStack() as stack:
+        flags = "--etcd", f"127.0.0.1:{mute.getsockname()[1]}", "--drain-timeout", 600
+        servers = [
+            stack.enter_context(ForkedServer("lb", *flags)),
+            stack.enter_context(ForkedServer("prefill", "--model", tiny, *flags)),
+            stack.enter_context(Server("up", "--model", tiny, "--prefill", 0, *flags)),
+        ]
+        for server in servers:
+            server.ready("/health")
+            eventually(lambda server=server: "waiting for etcd" in server.output())
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+
+
+def test_an_etcd_whose_gateway_is_off_is_named(tmp_path):
+    etcd = EtcdServer(tmp_path / "etcd", from_file=True)
+    with ForkedServer("lb", "--etcd", etcd.url) as early:
+        early.ready("/health")
+        with etcd, ForkedServer("lb", "--etcd", f"127.0.0.1:{free_port()}", etcd.url) as late:
+            assert late.process.wait(60) == 1
+            assert "enable-grpc-gateway: true" in late.output()
+            eventually(lambda: "enable-grpc-gateway: true" in early.output())

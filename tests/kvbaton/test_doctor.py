@@ -11,7 +11,11 @@ from tests.support.sysfs import SWITCH_A, add_card
 
 def test_this_machine_with_one_etcd_up_and_one_down(etcd):
     closed = f"http://127.0.0.1:{free_port()}"
-    result = subprocess.run([*KVBATON, "doctor", "--etcd", etcd.url, closed], capture_output=True, text=True)
+    result = subprocess.run(
+        [*KVBATON, "doctor", "--etcd", etcd.url, closed.replace("//", "//me:hunter2@")],
+        capture_output=True,
+        text=True,
+    )
     for subject in (
         "processor",
         "cpu-",
@@ -26,7 +30,8 @@ def test_this_machine_with_one_etcd_up_and_one_down(etcd):
         assert subject in result.stdout
     assert "loads, as tcp" in result.stdout
     assert f"{etcd.url} answers" in result.stdout
-    assert f"PROBLEM etcd           {closed} does not answer" in result.stdout
+    assert f"PROBLEM etcd           {closed.replace('//', '//***@')} does not answer" in result.stdout
+    assert "hunter2" not in result.stdout + result.stderr
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 import ssl
 import subprocess
@@ -11,8 +12,9 @@ from tests.support.processes import eventually, free_port
 class EtcdServer:
     """A real etcd on loopback."""
 
-    def __init__(self, folder, certificate=None):
+    def __init__(self, folder, certificate=None, from_file=False):
         """With a certificate and its key, it speaks TLS, and wants that same certificate of its clients."""
+        self._from_file = from_file
         if shutil.which("etcd") is None:
             pytest.skip("etcd is not installed (Debian: etcd-server)")
         self.folder, self.process, self._flags = folder, None, []
@@ -42,6 +44,11 @@ class EtcdServer:
         ]
         command += ["--listen-client-urls", self.url, "--advertise-client-urls", self.url]
         command += ["--listen-peer-urls", self._peer, "--initial-advertise-peer-urls", self._peer]
+        if self._from_file:
+            config = self.folder.with_suffix(".yaml")
+            names = (name.removeprefix("--") for name in command[1::2])
+            config.write_text(json.dumps(dict(zip(names, map(str, command[2::2]), strict=True))))
+            command = ["etcd", "--config-file", config]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         eventually(lambda: httpx.get(f"{self.url}/health", verify=self._tls, trust_env=False).is_success)
 

@@ -1,5 +1,6 @@
 """Metrics, a trace and logs, from one pair that has served a few requests."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from common.tracing import Tracer
 from tests.support.processes import Server, eventually
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -22,23 +24,31 @@ class Collector(BaseHTTPRequestHandler):
         from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
         export = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
-        for source in export.resource_spans if self.path == "/v1/traces" else ():
-            service = next(
-                a.value.string_value for a in source.resource.attributes if a.key == "service.name"
-            )
-            self.server.spans += [(service, span) for scope in source.scope_spans for span in scope.spans]
+        for source in export.resource_spans:
+            resource = {each.key: each.value.string_value for each in source.resource.attributes}
+            self.server.exports.append((self.path, resource))
+            spans = [span for scope in source.scope_spans for span in scope.spans]
+            self.server.spans += [(resource["service.name"], span) for span in spans]
         self.send_response(200)
         self.end_headers()
 
 
+@contextlib.contextmanager
+def collecting():
+    pytest.importorskip("opentelemetry.exporter.otlp.proto.http")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
+        collector.spans, collector.exports = [], []
+        threading.Thread(target=collector.serve_forever, args=[0.02]).start()
+        try:
+            yield collector
+        finally:
+            collector.shutdown()
+
+
 @pytest.fixture(scope="module")
 def served(tiny):
-    pytest.importorskip("opentelemetry.exporter.otlp.proto.http")
     with contextlib.ExitStack() as stack:
-        collector = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Collector))
-        collector.spans = []
-        threading.Thread(target=collector.serve_forever).start()
-        stack.callback(collector.shutdown)
+        collector = stack.enter_context(collecting())
         flags = "--otlp-endpoint", f"127.0.0.1:{collector.server_port}", "--log-format", "json"
         flags += "--log-level", "debug"
         prefill, decode = (
@@ -133,3 +143,62 @@ def test_prompts_are_logged_on_request_and_cannot_forge_a_line(served):
     with Server("lb", "--decode", served.decode.url, "--log-prompts") as lb:
         lb.ready().http.post("/v1/completions", json={"prompt": "one\ntwo\x1b[2J"})
         assert '{"prompt":["one\\ntwo\\u001b[2J"]}' in lb.output()
+
+
+@pytest.fixture
+def export(monkeypatch):
+    """Ends one span, and gives the path and the resource of each export. {} is the collector's URL."""
+
+    def export(flag=None, **variables):
+        with collecting() as collector:
+            url = f"http://127.0.0.1:{collector.server_port}"
+            for name, value in variables.items():
+                monkeypatch.setenv(f"OTEL_{name}", value.format(url))
+            tracer = Tracer(flag and flag.format(url), "lb")
+            tracer.begin("request", "").end()
+            asyncio.run(tracer.flush())
+            return collector.exports
+
+    return export
+
+
+@pytest.mark.parametrize(
+    ("flag", "variables", "path"),
+    [
+        (None, {"EXPORTER_OTLP_ENDPOINT": "{}"}, "/v1/traces"),
+        (None, {"EXPORTER_OTLP_ENDPOINT": "{}/otlp/"}, "/otlp/v1/traces"),
+        (None, {"EXPORTER_OTLP_TRACES_ENDPOINT": "{}/as/is/"}, "/as/is/"),
+        (None, {"EXPORTER_OTLP_TRACES_ENDPOINT": "{}/a", "EXPORTER_OTLP_ENDPOINT": "{}/b"}, "/a"),
+        ("{}/flag", {"EXPORTER_OTLP_TRACES_ENDPOINT": "{}/a"}, "/flag/v1/traces"),
+        (None, {"EXPORTER_OTLP_ENDPOINT": "{}", "TRACES_EXPORTER": "none"}, None),
+        (None, {"EXPORTER_OTLP_ENDPOINT": "{}", "SDK_DISABLED": "true"}, None),
+    ],
+)
+def test_opentelemetrys_variables_say_where_spans_go(export, flag, variables, path):
+    assert [found for found, _ in export(flag, **variables)] == ([path] if path else [])
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({"RESOURCE_ATTRIBUTES": "zone=a"}, "kvbaton-lb"),
+        ({"RESOURCE_ATTRIBUTES": "zone=a,service.name=chat"}, "chat"),
+        ({"RESOURCE_ATTRIBUTES": "zone=a,service.name=chat", "SERVICE_NAME": "llm"}, "llm"),
+    ],
+)
+def test_opentelemetrys_variables_name_the_service(export, variables, name):
+    [(_, resource)] = export("{}", **variables)
+    assert (resource["service.name"], resource["zone"], resource["kvbaton.role"]) == (name, "a", "lb")
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"EXPORTER_OTLP_ENDPOINT": "{}", "EXPORTER_OTLP_PROTOCOL": "grpc"}, "http/protobuf"),
+        ({"EXPORTER_OTLP_ENDPOINT": "{}?token=hunter2"}, "OTEL_EXPORTER_OTLP_ENDPOINT"),
+    ],
+)
+def test_variables_that_cannot_be_obeyed_are_reported(export, variables, cause, caplog):
+    assert export(**variables) == []
+    assert cause in caplog.text
+    assert "hunter2" not in caplog.text

@@ -57,3 +57,10 @@ def settings_of(objects, container):
     maps = of_kind(objects, "ConfigMap")
     sources = (maps[source["configMapRef"]["name"]]["data"] for source in container.get("envFrom", []))
     return {name: value for data in sources for name, value in data.items()}
+
+
+@functools.cache
+def etcd_secrets():
+    """As the manual has users make them."""
+    tool("openssl")
+    return list(yaml.safe_load_all(subprocess.check_output([K8S / "components/etcd/certificates.sh"])))

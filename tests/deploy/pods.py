@@ -1,5 +1,6 @@
 """As much of a cluster as the manifests need: each pod is a local process in a network namespace."""
 
+import base64
 import contextlib
 import json
 import os
@@ -12,11 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.manifests import of_kind, port_number, selects, settings_of, template_of, tool
+from tests.deploy.manifests import etcd_secrets, of_kind, port_number, selects, settings_of, template_of, tool
 from tests.support.processes import SECRET, eventually
 
 KEYS = {"cluster-secret": SECRET, "api-key": "the-api-key", "admin-key": "the-admin-key"}
 INHERITED = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+INHERITED["PYTHONPATH"] = str(Path(__file__).parents[2])
 
 
 class Pod:
@@ -24,7 +26,7 @@ class Pod:
         self.name, self.template, self.address = name, template, address
         self.subdomain, self.injected = subdomain, injected
         [self.container] = template["spec"]["containers"]
-        self.process = self.log = None
+        self.process = self.root = self.log = None
 
     def url(self, port, path=""):
         return f"http://{self.address}:{port_number(self.container, port)}{path}"
@@ -101,19 +103,25 @@ class Cluster(contextlib.ExitStack):
 
     def start(self, name):
         pod, root = self.pods[name], self._folder / name
-        environment = pod.environment(self.objects) | self._changes
+        environment = pod.environment(self.objects)
         words = pod.container.get("command", []) + pod.container["args"]
         command = [re.sub(r"\$\((\w+)\)", lambda found: environment[found[1]], word) for word in words]
+        volumes = {each["name"]: each for each in pod.template["spec"].get("volumes", [])}
         for mount in pod.container["volumeMounts"]:
             path = mount["mountPath"]
             Path(f"{root}{path}").mkdir(parents=True)
+            if secret := volumes.get(mount["name"], {}).get("secret"):
+                for file, data in of_kind(etcd_secrets(), "Secret")[secret["secretName"]]["data"].items():
+                    Path(f"{root}{path}/{file}").write_bytes(base64.b64decode(data))
             command = [word.replace(f"={path}", f"={root}{path}") for word in command]
-            environment = {key: f"{root}{path}" if v == path else v for key, v in environment.items()}
-        pod.log = root / "log"
+            environment = {
+                key: f"{root}{v}" if Path(v).is_relative_to(path) else v for key, v in environment.items()
+            }
+        pod.root, pod.log = root, root / "log"
         with pod.log.open("w") as log:
             pod.process = subprocess.Popen(
                 self._inside(name, *command),
-                env=INHERITED | environment,
+                env=INHERITED | environment | self._changes,
                 cwd=root,
                 stdout=log,
                 stderr=log,
@@ -123,11 +131,15 @@ class Cluster(contextlib.ExitStack):
         return pod
 
     def start_all(self):
-        etcd = [self.start(name) for name in self.pods if name.startswith("etcd")]
-        for pod in etcd:
-            self.wait_for(pod, "readinessProbe")
+        """etcd comes last, which the others must bear."""
         for pod in [self.start(name) for name in self.pods if not name.startswith("etcd")]:
-            self.wait_for(pod, "startupProbe")
+            self.wait_for(pod, "livenessProbe")
+        for name in self.pods:
+            if name.startswith("etcd"):
+                self.start(name)
+        for pod in self.pods.values():
+            if "startupProbe" in pod.container:
+                self.wait_for(pod, "startupProbe")
         for pod in self.pods.values():
             self.wait_for(pod, "readinessProbe")
             assert self.probe(pod, "livenessProbe")
@@ -147,16 +159,13 @@ class Cluster(contextlib.ExitStack):
         port = port_number(pod.container, probe["tcpSocket"]["port"])
         return not subprocess.call(self._inside("hub", "bash", "-c", f": </dev/tcp/{pod.address}/{port}"))
 
-    def fetch(self, url, key="", body=None, timeout=60):
+    def fetch(self, url, key="", body=None, timeout=60, options=(), caller="hub"):
         """The status, which is 0 if nothing answers, and the text."""
-        flags = ["-s", "--noproxy", "*", "-m", str(timeout), "-w", "%{http_code}"]
-        flags += [
-            "-H",
-            f"Authorization: Bearer {KEYS.get(key)}",
-            *(["--json", json.dumps(body)] * bool(body)),
-        ]
+        flags = ["-s", "--noproxy", "*", "-m", str(timeout), "-w", "%{http_code}", *options]
+        flags += ["-H", f"Authorization: Bearer {KEYS[key]}"] if key else []
+        flags += ["--json", json.dumps(body)] if body else []
         reply = subprocess.run(
-            self._inside("hub", "curl", *flags, url), capture_output=True, text=True
+            self._inside(caller, "curl", *flags, url), capture_output=True, text=True
         ).stdout
         return int(reply[-3:]), reply[:-3]
 

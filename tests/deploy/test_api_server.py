@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.manifests import OVERLAYS, render, templates, tool
+from tests.deploy.manifests import OVERLAYS, etcd_secrets, render, templates, tool
 from tests.support.etcd import EtcdServer
 from tests.support.processes import eventually, free_port
 
@@ -61,7 +61,8 @@ def pods(objects, namespace="kvbaton"):
     for name, template in templates(objects).items():
         if name == "etcd":
             # Its StatefulSet adds this volume.
-            template = template | {"spec": template["spec"] | {"volumes": [{"name": "data", "emptyDir": {}}]}}
+            volumes = [*template["spec"]["volumes"], {"name": "data", "emptyDir": {}}]
+            template = template | {"spec": template["spec"] | {"volumes": volumes}}
         metadata = {"name": name, "namespace": namespace}
         found.append({"apiVersion": "v1", "kind": "PodTemplate", "metadata": metadata, "template": template})
     return found
@@ -79,6 +80,10 @@ def test_an_overlay_and_its_pods_pass_a_strict_dry_run(kubectl, overlay):
     assert objections(kubectl, objects + pods(objects)) is None
 
 
+def test_etcds_secrets_pass_a_strict_dry_run(kubectl):
+    assert objections(kubectl, etcd_secrets()) is None
+
+
 @pytest.mark.parametrize("overlay", ["cpu", "multi-node-nixl"])
 def test_a_misspelt_field_fails(kubectl, overlay):
     objects = render(overlay)
@@ -89,7 +94,7 @@ def test_a_misspelt_field_fails(kubectl, overlay):
 
 def test_a_fault_inside_a_leader_worker_sets_pod_fails(kubectl):
     objects = render("multi-node-nixl")
-    templates(objects)["decode-worker"]["spec"]["volumes"].pop()
+    templates(objects)["decode-worker"]["spec"]["volumes"].pop(2)
     assert "volumeMounts[2].name: Not found" in objections(kubectl, pods(objects))
 
 

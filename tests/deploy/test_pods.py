@@ -45,6 +45,23 @@ def test_it_wants_its_keys(laptop):
     assert laptop.fetch(laptop.service("/cluster"), "api-key")[0] == 401
 
 
+def test_etcd_wants_a_certificate_on_both_ports(laptop):
+    assert laptop.fetch("http://etcd-0.etcd:2379/v3/kv/range", body={"key": "AA=="})[0] != 200
+    client, member = laptop.pods["lb"].root / "etcd", laptop.pods["etcd-0"].root / "tls"
+
+    def status(url, holder=None, body=None):
+        options = ["--http1.1", "--cacert", client / "ca.crt"]
+        options += ["--cert", holder / "tls.crt", "--key", holder / "tls.key"] if holder else []
+        # From a member's address, since etcd compares a peer's with the names in its certificate.
+        return laptop.fetch(url, body=body, options=options, caller="etcd-1")[0]
+
+    keys, query, peers = "etcd-0.etcd:2379/v3/kv/range", {"key": "AA=="}, "etcd-0.etcd:2380/members"
+    assert status(f"http://{peers}") != 200
+    assert [status(f"https://{keys}", holder, query) for holder in (None, client)] == [0, 200]
+    assert [status(f"https://{peers}", holder) for holder in (None, client, member)] == [0, 0, 200]
+    assert status("http://etcd-0.etcd:2381/v3/kv/range", body=query) == 404
+
+
 def test_liveness_fails_for_a_frozen_worker(laptop):
     pod = laptop.pods["prefill-worker"]
     pod.container["livenessProbe"]["timeoutSeconds"] = 1

@@ -30,22 +30,36 @@ spec:
             - etcd
             - --name=$(POD)
             - --data-dir=/data/etcd
-            - --listen-client-urls=http://0.0.0.0:2379
-            - --listen-peer-urls=http://0.0.0.0:2380
-            - --advertise-client-urls=http://$(POD).etcd:2379
-            - --initial-advertise-peer-urls=http://$(POD).etcd:2380
-            - --initial-cluster=etcd-0=http://etcd-0.etcd:2380,etcd-1=http://etcd-1.etcd:2380,etcd-2=http://etcd-2.etcd:2380
+            - --listen-client-urls=https://0.0.0.0:2379
+            - --listen-peer-urls=https://0.0.0.0:2380
+            - --advertise-client-urls=https://$(POD).etcd:2379
+            - --initial-advertise-peer-urls=https://$(POD).etcd:2380
+            - --initial-cluster=etcd-0=https://etcd-0.etcd:2380,etcd-1=https://etcd-1.etcd:2380,etcd-2=https://etcd-2.etcd:2380
+            - --cert-file=/tls/tls.crt
+            - --key-file=/tls/tls.key
+            - --trusted-ca-file=/tls/ca.crt
+            - --client-cert-auth
+            - --peer-cert-file=/tls/tls.crt
+            - --peer-key-file=/tls/tls.key
+            - --peer-trusted-ca-file=/tls/ca.crt
+            - --peer-client-cert-auth
+            - --peer-cert-allowed-cn=etcd-member # so a client's certificate makes no member
+            - --listen-metrics-urls=http://0.0.0.0:2381 # for the probes, which have no certificate
             - --auto-compaction-retention=1h
           env: [{name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
-          ports: [{name: client, containerPort: 2379}, {name: peer, containerPort: 2380}]
-          readinessProbe: {httpGet: {path: /health, port: client}, timeoutSeconds: 5}
-          livenessProbe: {tcpSocket: {port: peer}} # /health fails without a quorum, which no restart mends
+          ports:
+            - {name: client, containerPort: 2379}
+            - {name: peer, containerPort: 2380}
+            - {name: health, containerPort: 2381}
+          readinessProbe: {httpGet: {path: /health, port: health}, timeoutSeconds: 5}
+          livenessProbe: {tcpSocket: {port: health}} # /health fails without a quorum, which no restart mends
           resources: {requests: {cpu: 50m, memory: 128Mi}, limits: {memory: 1Gi}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts: [{name: data, mountPath: /data}]
+          volumeMounts: [{name: data, mountPath: /data}, {name: tls, mountPath: /tls, readOnly: true}]
+      volumes: [{name: tls, secret: {secretName: etcd-member}}]
   # The keys are worth nothing, but a member that has lost its data cannot join again.
   volumeClaimTemplates:
     - metadata: {name: data}

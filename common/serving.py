@@ -10,16 +10,18 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
-from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from common.http_connections import DIRECT_SEND as DIRECT_SEND
+from common.http_connections import Connections
 
 log = logging.getLogger(__name__)
 
 STALL_S = 60  # for which a client may leave what we send unread
 KEEP_ALIVE_S = 620  # longer than clients and cloud proxies keep an idle connection, so they close first
 SHUTDOWN_S = 2
-MAX_HEAD_BYTES = 64 << 10
-DIRECT_SEND = "kvbaton.send"  # in a request's scope: for its body's chunks, past the framework's wrappers
+UNSENT_BYTES = (
+    128 << 10
+)  # that the kernel keeps for a client that does not read, where it would keep megabytes
 
 
 async def race(*coroutines: Coroutine[Any, Any, Any]) -> Any:
@@ -82,42 +84,6 @@ class StopSignals:
         await race(self._interrupted.wait(), drained())
 
 
-class _Protocol(HttpToolsProtocol):
-    """uvicorn's fast one. Alone it takes headers and trailers of any size, and waits for a head for ever."""
-
-    _since_progress = 0
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._time_idleness()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._unset_keepalive_if_required()
-
-    def data_received(self, data: bytes) -> None:
-        self._since_progress += len(data)
-        super().data_received(data)
-        if self._since_progress > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over {MAX_HEAD_BYTES >> 10} KiB.")
-        self._time_idleness()
-
-    def _time_idleness(self) -> None:
-        """uvicorn starts this timer only at the end of a response, and any byte stops it."""
-        if self.cycle is None or self.cycle.response_complete:
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
-
-    def on_headers_complete(self) -> None:
-        self._since_progress = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._since_progress = 0
-        super().on_body(body)
-
-
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -137,28 +103,25 @@ class _Server(uvicorn.Server):
 
 async def serve_http(app: FastAPI, listener: socket.socket) -> None:
     """Serves until cancelled, and then lets open responses finish for a moment."""
-
-    async def entrance(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[DIRECT_SEND] = send
-        await app(scope, receive, send)
-
     config = uvicorn.Config(
-        entrance,
-        http=_Protocol,
+        app,
+        ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=SHUTDOWN_S,
     )
-    # Connections inherit this. asyncio sets it only on sockets that it made itself.
+    # Connections inherit these. asyncio sets the first only on sockets that it made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_S * 1000))
     server = _Server(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve(sockets=[]))  # it keeps the Date header, and shuts down
     try:
-        await asyncio.shield(serving)
+        with listener:
+            await Connections(server).accept(listener)
     finally:
         server.stop.set()
         await serving

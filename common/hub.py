@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,16 @@ from huggingface_hub import errors, snapshot_download
 
 from common.errors import UserError
 
+CONFIG_FILES = ["config.json", "hf_quant_config.json", "adapter_config.json"]
 SMALL_FILES = [
-    "config.json",
+    *CONFIG_FILES,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
@@ -51,6 +55,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+        found = json.loads(path.read_text("utf-8-sig"))  # transformers writes Infinity, which is not JSON
+        msgspec.json.encode(found)  # refuses a lone surrogate, which no message could carry
+        return msgspec.convert(found, dict[str, Any])
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UserError(f"cannot read {path}: {error}. Mend the file, or download it again.") from None

@@ -28,7 +28,7 @@ class KVLayout(msgspec.Struct, frozen=True):
     layers: int
     page_size: int
     head_dim: int
-    item_bytes: int  # 1 is FP8, unscaled
+    item_bytes: int  # 1 is FP8
     planes: int = 2  # keys and values; or one latent, which all ranks then have
 
     @classmethod

@@ -19,6 +19,7 @@ from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8
 from engine.layout import KVLayout
 from engine.memory import total_memory
+from engine.models import kv_scales
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.reader import Reader
@@ -80,8 +81,8 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     ours = layout.per_rank(settings.tp)
     dummy = settings.load_format == "dummy"
     weights: Weights = SeededWeights(config, device) if dummy else Checkpoint(folder, config)
-    weight_bytes = Reader(config, weights, kernels, dtype, device, group.shard).weight_bytes()
-    memory = Memory(device.type, total_memory(device), weight_bytes)
+    reader = Reader(config, weights, kernels, dtype, device, group.shard)
+    memory = Memory(device.type, total_memory(device), reader.weight_bytes())
     pages = group.least(pool_pages(settings, ours, memory, context))
     chunk = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
     longest = min(context, pages * layout.page_size)
@@ -97,7 +98,8 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     log.info(
         "loading %s of weights, and a KV pool of %s", size(memory.weights), size(pages * ours.page_bytes)
     )
-    model = Decoder(config, weights, kernels, dtype, device, group)
+    scales = kv_scales.choose_scales(reader) if kv_dtype == FP8 else None
+    model = Decoder(config, weights, kernels, dtype, device, group, scales)
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
     buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)
     runner = _runner(model, view_pool(buffer, ours, kv_dtype), capacity)
@@ -111,7 +113,8 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         + (f", {weight_format} weights" if weight_format else "")
         + (", fp8 KV" if kv_dtype == FP8 else ""),
         page_size=layout.page_size,
-        kv_layout=msgspec.json.encode(layout).decode(),
+        kv_layout=msgspec.json.encode(layout).decode()
+        + (f", scales {kv_scales.digest(scales)}" if scales else ""),
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
     return Loaded(runner, buffer, capacity, layout, context, fingerprint, text)

@@ -1,4 +1,5 @@
 """A page's checksum, as checksum.py defines it."""
+# mypy: disallow-untyped-decorators=false
 
 import triton
 import triton.language as tl

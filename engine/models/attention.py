@@ -7,16 +7,47 @@ from engine.batch import Batch
 from engine.kernels.matrix import Matrix
 from engine.models import rope
 from engine.models.config import Latent
+from engine.models.kv_scales import KVScales
 from engine.models.reader import Projection, Reader
 
 LATENT_EPSILON = 1e-6  # DeepSeek's inner norms do not follow rms_norm_eps
 
 
+class CachedAttention:
+    """One layer's call of the attention kernel.
+
+    With scales, keys and values are divided by them on their way to the cache. Queries and results are
+    multiplied by them, which undoes that, so no kernel needs to know of scales.
+    """
+
+    def __init__(self, reader: Reader, layer: int, softmax_scale: float, scales: KVScales | None) -> None:
+        config = reader.config
+        self._kernels, self._layer, self._softmax_scale = reader.kernels, layer, softmax_scale
+        self._window = config.windows[layer] if config.windows else 0
+        self._factors = None
+        if scales:
+            ours = reader.shard.kv_heads(config.num_key_value_heads)
+            planes = [plane[ours] for plane in scales if plane is not None]
+            group = config.num_attention_heads // reader.shard.size // len(planes[0])
+            values = planes[0][:, : config.latent.kv_lora_rank] if config.latent else planes[1]
+            before = torch.cat([planes[0].repeat_interleave(group, 0), *(1 / plane for plane in planes)])
+            after = values.repeat_interleave(group, 0)
+            self._factors = before.flatten().to(reader.device), after.flatten().to(reader.device)
+
+    def __call__(self, qkv: Tensor, rotation: Tensor, pool: Tensor, batch: Batch) -> Tensor:
+        if self._factors:
+            qkv.mul_(self._factors[0])
+        out = self._kernels.attention(
+            qkv, rotation, pool, self._layer, batch, self._softmax_scale, self._window
+        )
+        return out.mul_(self._factors[1]) if self._factors else out
+
+
 class GroupedAttention:
-    def __init__(self, reader: Reader, prefix: str, layer: int) -> None:
+    def __init__(self, reader: Reader, prefix: str, layer: int, scales: KVScales | None) -> None:
         config, ranks = reader.config, reader.shard.size
-        self._kernels, self._layer, self._epsilon = reader.kernels, layer, config.rms_norm_eps
-        self._scale, self._window = config.head_dim**-0.5, config.windows[layer] if config.windows else 0
+        self._kernels, self._epsilon = reader.kernels, config.rms_norm_eps
+        self._attend = CachedAttention(reader, layer, config.head_dim**-0.5, scales)
         self._qkv = reader.projection(prefix, "q_proj", "k_proj", "v_proj")
         self._out = reader.projection(prefix, "o_proj")
         self._norms = None
@@ -36,9 +67,7 @@ class GroupedAttention:
         qkv = self._qkv(x)
         if self._norms is not None:
             self._kernels.norm_heads(qkv, self._norms, self._epsilon)
-        return self._out(
-            self._kernels.attention(qkv, rotation, pool, self._layer, batch, self._scale, self._window)
-        )
+        return self._out(self._attend(qkv, rotation, pool, batch))
 
 
 class LatentAttention:
@@ -47,11 +76,13 @@ class LatentAttention:
     Each head's key matrix is absorbed into its query, and its value matrix is applied after attending.
     """
 
-    def __init__(self, reader: Reader, prefix: str, layer: int, latent: Latent) -> None:
+    def __init__(
+        self, reader: Reader, prefix: str, layer: int, scales: KVScales | None, latent: Latent
+    ) -> None:
         kernels, rotated = reader.kernels, reader.config.head_dim
         rank, plain = latent.kv_lora_rank, latent.qk_nope_head_dim
-        self._kernels, self._layer = kernels, layer
-        self._scale = (plain + rotated) ** -0.5 * rope.latent_sharpening(reader.config)
+        softmax_scale = (plain + rotated) ** -0.5 * rope.latent_sharpening(reader.config)
+        self._kernels, self._attend = kernels, CachedAttention(reader, layer, softmax_scale, scales)
         self._narrow_query = None
         if latent.q_lora_rank:
             norm = reader.vector(f"{prefix}.q_a_layernorm.weight")
@@ -59,9 +90,7 @@ class LatentAttention:
         self._query = reader.projection(prefix, "q_b_proj" if latent.q_lora_rank else "q_proj")
         self._out = reader.projection(prefix, "o_proj")
 
-        # The kernels pair an item with the one half a head away. DeepSeek pairs neighbours.
-        pairing = torch.arange(rotated, device=reader.device)
-        pairing = torch.cat([pairing[::2], pairing[1::2]]) if latent.rope_interleave else pairing
+        pairing = rope.pairing(rotated, interleaved=latent.rope_interleave).to(reader.device)
         rows, name = (
             torch.cat([torch.arange(rank).to(pairing), rank + pairing]),
             f"{prefix}.kv_a_proj_with_mqa",
@@ -88,5 +117,4 @@ class LatentAttention:
             x = project(x)
             self._kernels.norm_heads(x, norm, LATENT_EPSILON)
         heads = torch.cat([self._absorb(self._query(x)), key], 1)
-        latents = self._kernels.attention(heads, rotation, pool, self._layer, batch, self._scale, 0)
-        return self._out(self._values(latents))
+        return self._out(self._values(self._attend(heads, rotation, pool, batch)))

@@ -8,7 +8,8 @@ import msgspec
 
 from common.errors import UserError
 from common.hub import read_json
-from engine.models.families import family_of, require
+from engine.models import unbuilt
+from engine.models.families import Family, families_of, require
 from engine.models.fp8 import Fp8, parse_quantization
 
 ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
@@ -16,7 +17,7 @@ ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
 COMMON = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "rope_theta",
-    "tie_word_embeddings", "dtype",
+    "tie_word_embeddings", "logit_scale", "dtype",
 )  # fmt: skip
 # For these null means none, and not the default.
 NULL_IS_ZERO = ("sliding_window", "q_lora_rank", "n_shared_experts")
@@ -24,7 +25,8 @@ NULL_IS_ZERO = ("sliding_window", "q_lora_rank", "n_shared_experts")
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Even = Annotated[int, msgspec.Meta(gt=0, multiple_of=2)]  # kernels read bfloat16 in pairs
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
 
 
 class LinearScaling(msgspec.Struct, frozen=True, tag="linear"):
@@ -45,8 +47,15 @@ class YarnScaling(msgspec.Struct, frozen=True, tag="yarn"):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    mscale: Finite = 0.0
+    mscale_all_dim: Finite = 0.0
+    # These two are from YaRN's own code. SGLang obeys them, and transformers does not.
+    attn_factor: Positive = 1.0
+    extrapolation_factor: Finite = 1.0
+
+    def __post_init__(self) -> None:
+        if self.attention_factor and self.attn_factor != 1:
+            raise ValueError("attn_factor beside attention_factor is not supported; give only one")
 
 
 class Latent(msgspec.Struct, frozen=True):
@@ -87,7 +96,7 @@ class _Size(msgspec.Struct, frozen=True, kw_only=True):
     intermediate_size: Even
     num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
     num_attention_heads: Count
-    max_position_embeddings: Count = 2048
+    max_position_embeddings: Count
 
 
 class ModelConfig(_Size, frozen=True, kw_only=True):
@@ -96,9 +105,10 @@ class ModelConfig(_Size, frozen=True, kw_only=True):
     num_key_value_heads: Count
     head_dim: Even
     rms_norm_eps: Positive = 1e-6
-    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
     rope_scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
     tie_word_embeddings: bool = False
+    logit_scale: Positive = 1.0
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -123,37 +133,61 @@ def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     if not path.exists():
         raise UserError(f"{folder} has no config.json. Give --model a model in Hugging Face's format.")
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{folder} has an adapter_config.json, and adapters are not supported. "
+            "Merge the adapter into the weights, and serve a folder without that file."
+        )
     try:
-        return parse_config(read_json(path))
+        return parse_config(read_json(path), read_json(folder / "hf_quant_config.json"))
     except (msgspec.ValidationError, ValueError) as error:
         raise UserError(f"{path}: {error}. Mend the file, or choose another --model.") from None
 
 
-def parse_config(raw: dict[str, Any]) -> ModelConfig:
+def parse_config(raw: dict[str, Any], hf_quant_config: dict[str, Any] | None = None) -> ModelConfig:
     raw = {name: 0 for name in NULL_IS_ZERO if name in raw} | _given(raw)
-    family, size = family_of(raw), msgspec.convert(raw, _Size)
+    config, *others = (_parse_as(family, raw) for family in families_of(raw))
+    if any(other != config for other in others):
+        raise ValueError(f"model_type {raw['model_type']!r} and architectures describe different models")
+    return msgspec.structs.replace(config, fp8=parse_quantization(raw, hf_quant_config))
+
+
+def _parse_as(family: Family, raw: dict[str, Any]) -> ModelConfig:
+    raw = {"max_position_embeddings": family.context} | raw
+    unbuilt.refuse(raw, unbuilt.MODEL)
+    size = msgspec.convert(raw, _Size)
     # The hub's files have rope_scaling beside rope_theta; transformers 5 saves both in rope_parameters.
-    rope = _given(msgspec.convert(raw.get("rope_scaling") or raw.get("rope_parameters", {}), dict[str, Any]))
-    raw |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    require(raw, hidden_act="silu", partial_rotary_factor=1.0, rope_interleaved=False)
+    published, saved = (_rope(raw.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
+    rope = published or saved
+    raw |= {name: rope[name] for name in ["rope_theta"] if name in rope}
+    rope |= {name: raw[name] for name in ["original_max_position_embeddings"] if name in raw}
 
     fields = {
         "num_key_value_heads": size.num_attention_heads,
         "head_dim": size.hidden_size // size.num_attention_heads,
         "dtype": raw.get("torch_dtype", "float32"),
         "rope_scaling": _scaling(rope, size),
-        "fp8": parse_quantization(raw["quantization_config"]) if "quantization_config" in raw else None,
     }
     config = msgspec.convert(
-        fields | {name: raw[name] for name in COMMON if name in raw} | family(raw), ModelConfig
+        fields | {name: raw[name] for name in COMMON if name in raw} | family.parts(raw), ModelConfig
     )
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+    if saved.get("rope_theta", config.rope_theta) != config.rope_theta:
+        raise ValueError("rope_scaling hides the rope_theta in rope_parameters; put both in rope_parameters")
+    if config.latent and isinstance(config.rope_scaling, LinearScaling | Llama3Scaling):
+        require(rope, mscale_all_dim=0)
     if isinstance(yarn := config.rope_scaling, YarnScaling):
         # Qwen's users add YaRN to a file whose max_position_embeddings is still the original.
         longest = max(size.max_position_embeddings, int(yarn.factor * yarn.original_max_position_embeddings))
         return msgspec.structs.replace(config, max_position_embeddings=longest)
     return config
+
+
+def _rope(raw: object) -> dict[str, Any]:
+    rope = _given(msgspec.convert(raw, dict[str, Any]))
+    unbuilt.refuse(rope, unbuilt.ROPE)
+    return rope
 
 
 def _scaling(rope: dict[str, Any], size: _Size) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from engine.kernels.interface import Kernels
 from engine.models import rope
 from engine.models.attention import GroupedAttention, LatentAttention
 from engine.models.config import ModelConfig
+from engine.models.kv_scales import KVScales
 from engine.models.mlp import Mixture, Mlp
 from engine.models.reader import Reader
 from engine.models.tensors import EMBEDDING, HEAD
@@ -24,9 +25,9 @@ class Layer(NamedTuple):
     mlp: Mlp | Mixture
 
 
-def _layer(reader: Reader, index: int) -> Layer:
+def _layer(reader: Reader, index: int, scales: KVScales | None) -> Layer:
     prefix, latent, experts = f"model.layers.{index}", reader.config.latent, reader.config.experts_in(index)
-    attention = reader, f"{prefix}.self_attn", index
+    attention = reader, f"{prefix}.self_attn", index, scales
     return Layer(
         reader.vector(f"{prefix}.input_layernorm.weight"),
         LatentAttention(*attention, latent) if latent else GroupedAttention(*attention),
@@ -44,13 +45,18 @@ class Decoder:
         dtype: torch.dtype,
         device: torch.device,
         group: Group = ALONE,
+        kv_scales: list[KVScales] | None = None,
     ) -> None:
+        """An FP8 pool needs `kv_scales`, one for each layer."""
         self.config, self.kernels, self.dtype, self.device = config, kernels, dtype, device
         self.group, reader = group, Reader(config, weights, kernels, dtype, device, group.shard)
         # The largest tensors come first, while there is most room for their copies.
         self._embedding = kernels.pack(reader.matrix(EMBEDDING))
-        self._head = self._embedding if config.tie_word_embeddings else kernels.pack(reader.matrix(HEAD))
-        self._layers = [_layer(reader, index) for index in range(config.num_hidden_layers)]
+        self._head = kernels.pack(reader.matrix(HEAD)) if HEAD in weights.shapes else self._embedding
+        self._layers = [
+            _layer(reader, index, kv_scales[index] if kv_scales else None)
+            for index in range(config.num_hidden_layers)
+        ]
         self._norm = reader.vector("model.norm.weight")
         self._rope = rope.frequencies(config).to(device), rope.magnitude(config)
 
@@ -74,4 +80,6 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         ours = self.kernels.linear(hidden, self._head, torch.float32)
+        if self.config.logit_scale != 1:
+            ours *= self.config.logit_scale
         return self.group.join_columns(ours, self.config.vocab_size)

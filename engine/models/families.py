@@ -4,21 +4,22 @@ A setting that a file leaves out takes transformers' default for that family.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+
+from engine.models import unbuilt
 
 Json = dict[str, Any]
 REQUIRED = object()
 
 
 def llama(raw: Json) -> Json:
-    require(raw, sliding_window=0)
-    return _biases(raw) | {"mlp_bias": raw.get("mlp_bias", False)}
+    return _llama_biases(raw) | {"windows": _no_windows(raw)}
 
 
 def mistral(raw: Json) -> Json:
-    return {"windows": _windows(raw, _count(raw, "sliding_window", 4096))}
+    return _llama_biases(raw) | {"windows": _windows(raw, _count(raw, "sliding_window", 4096))}
 
 
 def mixtral(raw: Json) -> Json:
@@ -40,7 +41,8 @@ def mixtral(raw: Json) -> Json:
 
 
 def qwen2(raw: Json) -> Json:
-    return {"qkv_bias": True, "windows": _qwen_windows(raw, _count(raw, "max_window_layers", 28))}
+    windows = _qwen_windows(raw, _count(raw, "max_window_layers", 28))
+    return {"qkv_bias": True, "qk_norm": raw.get("qk_norm", False), "windows": windows}
 
 
 def qwen3(raw: Json) -> Json:
@@ -84,34 +86,41 @@ def deepseek_v3(raw: Json) -> Json:
     return _deepseek(defaults | raw, routing) | {"num_nextn_predict_layers": predictors}
 
 
-# By architecture, with the model_type that stands for it in a file that names none.
-FAMILIES: dict[str, tuple[str, Callable[[Json], Json]]] = {
-    "LlamaForCausalLM": ("llama", llama),
-    "MistralForCausalLM": ("mistral", mistral),
-    "MixtralForCausalLM": ("mixtral", mixtral),
-    "Qwen2ForCausalLM": ("qwen2", qwen2),
-    "Qwen3ForCausalLM": ("qwen3", qwen3),
-    "Qwen3MoeForCausalLM": ("qwen3_moe", qwen3_moe),
-    "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek_v2),
-    "DeepseekV3ForCausalLM": ("deepseek_v3", deepseek_v3),
+class Family(NamedTuple):
+    model_types: tuple[str, ...]
+    parts: Callable[[Json], Json]
+    context: int  # the default of max_position_embeddings
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family(("llama",), llama, 2048),
+    "MistralForCausalLM": Family(("mistral", "ministral"), mistral, 131072),
+    "MixtralForCausalLM": Family(("mixtral",), mixtral, 131072),
+    "Qwen2ForCausalLM": Family(("qwen2",), qwen2, 32768),
+    "Qwen3ForCausalLM": Family(("qwen3",), qwen3, 32768),
+    "Qwen3MoeForCausalLM": Family(("qwen3_moe",), qwen3_moe, 32768),
+    "DeepseekV2ForCausalLM": Family(("deepseek_v2",), deepseek_v2, 2048),
+    "DeepseekV3ForCausalLM": Family(("deepseek_v3", "kimi_k2"), deepseek_v3, 4096),
 }
 
 
-def family_of(raw: Json) -> Callable[[Json], Json]:
-    named = _typed(raw, "architectures", list[str], [])
-    for architecture, (model_type, family) in FAMILIES.items():
-        if architecture in named or (not named and raw.get("model_type") == model_type):
-            return family
-    found = ", ".join(named) or raw.get("model_type", "(none given)")
-    raise ValueError(f"architecture {found} is not supported; these are: {', '.join(FAMILIES)}")
+def families_of(raw: Json) -> list[Family]:
+    """vLLM and SGLang go by architectures and transformers by model_type, so a file may name two."""
+    named, model_type = _typed(raw, "architectures", list[str], []), raw.get("model_type")
+    by_name = [family for name, family in FAMILIES.items() if name in named]
+    by_type = [family for family in FAMILIES.values() if model_type in family.model_types]
+    if not (by_name if named else by_type):
+        found = ", ".join(named) or model_type or "(none given)"
+        raise ValueError(f"architecture {found} is not supported; these are: {', '.join(FAMILIES)}")
+    if model_type and not by_type:
+        known = ", ".join(name for family in FAMILIES.values() for name in family.model_types)
+        raise ValueError(f"model_type {model_type!r} is not supported; these are: {known}")
+    return list(dict.fromkeys(by_name + by_type))
 
 
 def require(raw: Json, **implemented: object) -> None:
-    """For settings that change the arithmetic, and of which only one value is implemented."""
-    for name, value in implemented.items():
-        if raw.get(name, value) != value:
-            cure = f"only {value!r} is" if value else "leave it out"
-            raise ValueError(f"{name} = {raw[name]!r} is not supported; {cure}")
+    """For a family's settings that change the arithmetic, and of which only one value is implemented."""
+    unbuilt.refuse(raw, {name: (value,) for name, value in implemented.items()})
 
 
 def _deepseek(raw: Json, routing: Json) -> Json:
@@ -125,6 +134,7 @@ def _deepseek(raw: Json, routing: Json) -> Json:
     return _biases(raw) | {
         "experts": experts | routing,
         "latent": raw,
+        "windows": _no_windows(raw),
         "num_key_value_heads": 1,
         "head_dim": _count(raw, "qk_rope_head_dim", 64),
     }
@@ -132,6 +142,21 @@ def _deepseek(raw: Json, routing: Json) -> Json:
 
 def _biases(raw: Json) -> Json:
     return dict.fromkeys(("qkv_bias", "output_bias"), _typed(raw, "attention_bias", bool, False))
+
+
+def _llama_biases(raw: Json) -> Json:
+    """`bias` and `qkv_bias` are vLLM's, for models that were converted to Llama's layout."""
+    both = _typed(raw, "attention_bias", bool, False) or _typed(raw, "bias", bool, False)
+    return {
+        "qkv_bias": raw.get("qkv_bias", both),
+        "output_bias": both,
+        "mlp_bias": raw.get("mlp_bias", False),
+    }
+
+
+def _no_windows(raw: Json) -> list[int]:
+    require(raw, sliding_window=0)
+    return _windows(raw, 0)
 
 
 def _qwen_windows(raw: Json, first: int) -> list[int]:

@@ -4,13 +4,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-METHODS = ["fp8", "fbgemm_fp8", "compressed-tensors"]
+from engine.models import unbuilt
+
+METHODS = ["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"]
+MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # after a weight's name; both multiply it
-# Activations stay in the model's dtype, and an 8-bit KV cache is not scaled.
-UNUSED_SCALES = (
-    ".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale",
-    ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
-)  # fmt: skip
 
 Side = Annotated[int, msgspec.Meta(gt=0)]
 Block = tuple[Side, Side]
@@ -34,38 +32,60 @@ class _Targets(msgspec.Struct):
     weights: _Scheme | None = None
 
 
+class _Sparsity(msgspec.Struct):
+    format: str = "dense"
+
+
 class _Quantization(msgspec.Struct):
     quant_method: str = "(none given)"
+    quant_algo: str | None = None
     fmt: str | None = None
     weight_block_size: Block | None = None
     config_groups: dict[str, _Targets] | None = None
-    transform_config: dict[str, Any] | None = None
+    sparsity_config: _Sparsity | None = None
 
 
-def parse_quantization(raw: object) -> Fp8:
-    try:
-        found = msgspec.convert(raw, _Quantization)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"quantization_config: {error}") from None
-    problem, block = None, found.weight_block_size
-    if found.quant_method not in METHODS or found.fmt not in (None, "e4m3"):
-        problem = f"{found.quant_method} {found.fmt or ''}".strip()
-    elif found.transform_config:
-        problem = "with a transform_config"
-    for scheme in (each.weights for each in (found.config_groups or {}).values() if each.weights):
-        block = scheme.block_structure or block
-        if (scheme.type, scheme.num_bits, scheme.symmetric) != (
-            "float",
-            8,
-            True,
-        ) or scheme.strategy == "group":
-            problem = f"{found.quant_method} {scheme.type}{scheme.num_bits} by {scheme.strategy}"
-    if problem:
+def parse_quantization(config: dict[str, Any], hf_quant_config: dict[str, Any] | None) -> Fp8 | None:
+    """Each place that can describe a quantization is checked. None if the weights are not quantized."""
+    places = {name: config.get(name) for name in ("quantization_config", "compression_config")}
+    places["hf_quant_config.json"] = hf_quant_config
+    found = []
+    for place, raw in places.items():
+        try:
+            found += [_parse(msgspec.convert(raw, dict[str, Any]))] if raw else []
+        except (msgspec.ValidationError, ValueError) as error:
+            raise ValueError(f"{place}: {error}") from None
+    return next(filter(None, found), None)
+
+
+def _parse(raw: dict[str, Any]) -> Fp8 | None:
+    # Older versions of ModelOpt nest their settings, and name no method.
+    raw = raw | msgspec.convert(raw.get("quantization") or {}, dict[str, Any])
+    found = msgspec.convert({"quant_method": "modelopt"} | raw if "quant_algo" in raw else raw, _Quantization)
+    schemes = [each.weights for each in (found.config_groups or {}).values() if each.weights]
+    blocks = {found.weight_block_size, *(scheme.block_structure for scheme in schemes)} - {None}
+    if problem := _problem(found, schemes) or (len(blocks) > 1 and "with several sizes of block"):
         raise ValueError(
             f"quantization {problem} is not supported; these are: {', '.join(METHODS)}, "
             "with FP8 (e4m3) weights scaled by tensor, channel or block"
         )
-    return Fp8(block)
+    unbuilt.refuse(raw, unbuilt.QUANTIZATION)
+    if found.quant_method in ("compressed-tensors", "modelopt") and not (schemes or found.quant_algo):
+        return None  # it has only scales for the cache
+    return Fp8(next(iter(blocks), None))
+
+
+def _problem(found: _Quantization, schemes: list[_Scheme]) -> str | None:
+    if found.quant_algo and found.quant_algo.upper() not in MODELOPT_ALGORITHMS:
+        return f"{found.quant_method} {found.quant_algo}"
+    if found.quant_method not in METHODS or found.fmt not in (None, "e4m3"):
+        return f"{found.quant_method} {found.fmt or ''}".strip()
+    if found.sparsity_config and found.sparsity_config.format != "dense":
+        return f"with a sparsity_config of {found.sparsity_config.format}"
+    for each in schemes:
+        if (each.type, each.num_bits, each.symmetric) != ("float", 8, True) or each.strategy == "group":
+            return f"{found.quant_method} {each.type}{each.num_bits} by {each.strategy}"
+    return None
 
 
 def covered(weight: tuple[int, ...], scales: tuple[int, ...], fp8: Fp8) -> tuple[int, int] | None:

@@ -19,7 +19,7 @@ def frequencies(config: ModelConfig) -> torch.Tensor:
             # It slows the pairs that turn less than once in the original context, and spares the fast ones.
             turns = base * scaling.original_max_position_embeddings / (2 * math.pi)
             band = max(scaling.high_freq_factor - scaling.low_freq_factor, 1e-9)
-            spared = (turns - scaling.low_freq_factor) / band
+            spared = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
         case YarnScaling():
             # The same idea, but the ramp is straight in the pair's index, and not in its turns.
             fast, slow = (
@@ -29,7 +29,8 @@ def frequencies(config: ModelConfig) -> torch.Tensor:
                 fast, slow = math.floor(fast), math.ceil(slow)
             fast, slow = max(fast, 0), min(slow, config.head_dim - 1)
             spared = 1 - (torch.arange(len(base)) - fast) / (slow - fast or 1e-3)
-    return torch.lerp(base / scaling.factor, base, spared.clamp(0, 1))
+            spared = spared.clamp(0, 1) * scaling.extrapolation_factor
+    return torch.lerp(base / scaling.factor, base, spared)
 
 
 def magnitude(config: ModelConfig) -> float:
@@ -37,14 +38,20 @@ def magnitude(config: ModelConfig) -> float:
     if not isinstance(yarn := config.rope_scaling, YarnScaling):
         return 1.0
     if yarn.attention_factor is None and yarn.mscale and yarn.mscale_all_dim:
-        return _sharpening(yarn, yarn.mscale) / _sharpening(yarn, yarn.mscale_all_dim)
-    return yarn.attention_factor or _sharpening(yarn, 1.0)
+        return yarn.attn_factor * _sharpening(yarn, yarn.mscale) / _sharpening(yarn, yarn.mscale_all_dim)
+    return yarn.attention_factor or yarn.attn_factor * _sharpening(yarn, 1.0)
 
 
 def latent_sharpening(config: ModelConfig) -> float:
     """DeepSeek's factor on whole scores, since most of its heads' dimensions are not rotated."""
     yarn = config.rope_scaling
     return _sharpening(yarn, yarn.mscale_all_dim) ** 2 if isinstance(yarn, YarnScaling) else 1.0
+
+
+def pairing(count: int, *, interleaved: bool) -> torch.Tensor:
+    """The kernels pair an item with the one half a head away. This order suits them to a model's pairs."""
+    order = torch.arange(count)
+    return torch.cat([order[::2], order[1::2]]) if interleaved else order
 
 
 def rotation(positions: torch.Tensor, per_position: torch.Tensor, length: float = 1.0) -> torch.Tensor:

@@ -3,13 +3,18 @@
 import re
 
 from engine.models.config import Experts, Latent, ModelConfig
-from engine.models.fp8 import UNUSED_SCALES
 
 Shapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 STORED_ROPE = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale")
+ATTENTION_SCALES = (".q_scale", ".prob_scale", ".prob_output_scale")
+# As AutoFP8, llm-compressor, ModelOpt and Quark spell them.
+KV_SCALE = re.compile(
+    r"model\.layers\.(\d+)\.self_attn\.(?:(?:\w+\.)?(k|v|kv)_scale|([kv])_(?:proj\.output_scale|cache\.scale))"
+)
 
 
 def weight_shapes(config: ModelConfig) -> Shapes:
@@ -29,15 +34,24 @@ def weight_shapes(config: ModelConfig) -> Shapes:
     return shapes
 
 
-def is_unused(config: ModelConfig, name: str) -> bool:
-    """The only tensors that a checkpoint may have beside those that the model needs."""
+def is_harmless(config: ModelConfig, name: str) -> bool:
+    """The only tensors that may go unused, since they cannot change an answer."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     return bool(
+        # transformers, vLLM and SGLang also compute these from the config.
         name.endswith(STORED_ROPE)
-        or (config.tie_word_embeddings and name == HEAD)
+        # These layers only draft tokens for speculation.
         or (layer and 0 <= int(layer[1]) - config.num_hidden_layers < config.num_nextn_predict_layers)
-        or (config.fp8 and name.endswith(UNUSED_SCALES))
+        # These say how to round to 8 bits what stays in the model's dtype here.
+        or name.endswith(ATTENTION_SCALES)
+        or (config.fp8 and name.endswith(ACTIVATION_SCALES))
     )
+
+
+def kv_scale_for(name: str) -> list[tuple[int, str]]:
+    """What a tensor is the cache's scale for: a layer with "k", with "v" or with both. Most are for none."""
+    found = KV_SCALE.fullmatch(name)
+    return [(int(found[1]), kind) for kind in found[2] or found[3]] if found else []
 
 
 def is_projection(name: str) -> bool:

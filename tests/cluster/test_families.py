@@ -6,7 +6,7 @@ import pytest
 
 from engine.kernels.matrix import FP8
 from tests.support.forked import split_cluster
-from tests.support.fp8 import save_fp8
+from tests.support.fp8 import save_fp8, stretch_kv
 from tests.support.models import assert_greedy, in_chunks, make_runner, save_model
 from tests.support.processes import at_once, eventually
 
@@ -57,11 +57,25 @@ def test_ranks_may_cut_through_an_fp8_checkpoints_blocks(tmp_path):
         assert_greedy(model, prompt, answer)
 
 
-def test_int8_weights_and_an_fp8_cache_agree_with_one_rank_and_move_a_byte_a_number(tmp_path):
-    model = save_model(tmp_path, "mixtral")
-    answered, received = serve(model, (2, 1), "--quantization", "int8", "--kv-cache-dtype", "fp8")
-    assert received == PAGES_PULLED * 16 * (2 * 2 * 16) * 2
-    alone = make_runner(model, "auto", quantization="int8", kv_dtype=FP8)
+@pytest.mark.parametrize(
+    ("family", "sizes", "quantization", "numbers_a_token"),
+    [
+        ("mixtral", (2, 1), "int8", 2 * 2 * 16),
+        ("qwen2", (1, 2), None, 2 * 2 * 16),
+        ("deepseek_v3", (2, 1), None, 40 + 8),
+    ],
+)
+def test_an_fp8_cache_agrees_with_one_rank_and_moves_a_byte_a_number(
+    tmp_path, family, sizes, quantization, numbers_a_token
+):
+    model = save_model(tmp_path, family)
+    alone = make_runner(model, "auto", quantization=quantization, kv_dtype=FP8)
+    if not quantization:  # int8 could not hold the stretched weights
+        stretch_kv(model)
+    answered, received = serve(
+        model, sizes, "--quantization", quantization or "auto", "--kv-cache-dtype", "fp8"
+    )
+    assert received == PAGES_PULLED * 16 * numbers_a_token * 2
     for prompt, answer in answered:
         logits = in_chunks(alone, prompt + answer, range(len(prompt), len(prompt) + 6))
         # A sum in another order can round a key the other way, so a near tie may differ.

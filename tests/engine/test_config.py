@@ -34,7 +34,7 @@ QWEN3 = LLAMA_8B | {"architectures": ["Qwen3ForCausalLM"], "hidden_size": 1024}
     ids=lambda raw: raw["architectures"][0],
 )
 def test_a_file_means_the_same_after_transformers_has_filled_it_in_and_saved_it(tmp_path, raw):
-    raw = {"max_position_embeddings": 4096, "model_type": FAMILIES[raw["architectures"][0]][0]} | raw
+    raw = {"model_type": FAMILIES[raw["architectures"][0]].model_types[0]} | raw
     (tmp_path / "config.json").write_text(json.dumps(raw))
     AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()

@@ -1,5 +1,6 @@
 """Small models that transformers builds, and transformers as the oracle."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -7,14 +8,19 @@ from array import array
 
 import msgspec
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.messages import Sampling
 from engine.kernels.choose import choose_kernels
+from engine.kernels.matrix import FP8
 from engine.layout import KVLayout
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
+from engine.models.kv_scales import choose_scales
+from engine.models.reader import Reader
 from engine.models.weights import Checkpoint
+from engine.parallel.shard import Shard
 from engine.runner import Runner, allocate_pool
 from engine.step import Draw, Span
 
@@ -79,6 +85,13 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@contextlib.contextmanager
+def edited_tensors(folder):
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    yield tensors
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 @functools.cache
 def oracle(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
@@ -110,7 +123,8 @@ def make_runner(
     device, kv_dtype = torch.device(device), kv_dtype or dtype
     if isinstance(kernels, str):
         kernels = choose_kernels(kernels, device, dtype, 2)
-    model = Decoder(config, Checkpoint(folder, config), kernels, dtype, device)
+    parts = config, Checkpoint(folder, config), kernels, dtype, device
+    model = Decoder(*parts, kv_scales=choose_scales(Reader(*parts, Shard())) if kv_dtype == FP8 else None)
     pool = allocate_pool(KVLayout.of(config, page_size, kv_dtype.itemsize), pages, kv_dtype, device)
     return Runner(model, pool.fill_(float("nan")))
 

@@ -1,0 +1,85 @@
+"""Scales for an FP8 cache, chosen so that no key or value can pass FP8's largest number.
+
+An RMSNorm's result has a fixed length before its weight is applied, so the weights alone bound each channel
+of the keys and values, whatever the input. A channel's scale is the checkpoint's, or 1, times the power of
+two that just fits its bound. FP8 is floating point, so a power of two moves its range and not its rounding.
+"""
+
+import dataclasses
+import hashlib
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.kernels.matrix import FP8, LARGEST, ROWS_AT_ONCE
+from engine.models import rope
+from engine.models.config import Latent
+from engine.models.reader import Reader
+from engine.parallel.shard import Shard
+
+MARGIN = 1.05  # for the few roundings to bfloat16 between a norm and the cache
+LEAST_BOUND = 1e-20  # for a channel whose weights are all zero
+
+
+class KVScales(NamedTuple):
+    """One layer's, in float32 as [kv head][channel]. The cache holds each number divided by its scale."""
+
+    keys: Tensor
+    values: Tensor | None  # in latent attention a value is the start of its key
+
+
+def choose_scales(reader: Reader) -> list[KVScales]:
+    """From whole tensors and on the CPU, so that every rank of every worker chooses the same."""
+    whole = dataclasses.replace(reader, shard=Shard(), device=torch.device("cpu"), dtype=torch.float64)
+    return [_layer(whole, index) for index in range(reader.config.num_hidden_layers)]
+
+
+def digest(scales: list[KVScales]) -> str:
+    parts = (part.numpy().tobytes() for layer in scales for part in layer if part is not None)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _layer(reader: Reader, index: int) -> KVScales:
+    config, prefix = reader.config, f"model.layers.{index}.self_attn"
+    norm = reader.vector(f"model.layers.{index}.input_layernorm.weight")
+    key_scale, value_scale = (reader.weights.kv_scale(index, kind) for kind in "kv")
+    if config.latent:
+        return KVScales(_fitting(_latent(reader, prefix, norm, config.latent)[None], key_scale), None)
+    shape = config.num_key_value_heads, config.head_dim
+    if config.qk_norm:
+        keys = _normed(reader.vector(f"{prefix}.k_norm.weight")).expand(shape)
+    else:
+        keys = _projected(reader, f"{prefix}.k_proj", norm).view(shape)
+    values = _projected(reader, f"{prefix}.v_proj", norm).view(shape)
+    return KVScales(_fitting(_rotated(reader, keys), key_scale), _fitting(values, value_scale))
+
+
+def _latent(reader: Reader, prefix: str, norm: Tensor, latent: Latent) -> Tensor:
+    end = _projected(reader, f"{prefix}.kv_a_proj_with_mqa", norm)[latent.kv_lora_rank :]
+    end = _rotated(reader, end[rope.pairing(len(end), interleaved=latent.rope_interleave)])
+    return torch.cat([_normed(reader.vector(f"{prefix}.kv_a_layernorm.weight")), end])
+
+
+def _normed(weight: Tensor) -> Tensor:
+    return weight.abs() * math.sqrt(len(weight))
+
+
+def _projected(reader: Reader, name: str, norm: Tensor) -> Tensor:
+    """By the Cauchy-Schwarz inequality, for the weights as they are rounded."""
+    matrix, inputs = reader.matrix(f"{name}.weight", torch.float32), _normed(norm)
+    parts = (matrix.at(slice(at, at + ROWS_AT_ONCE)) for at in range(0, len(matrix.values), ROWS_AT_ONCE))
+    bounds: Tensor = torch.cat([(part.dense(torch.float64) * inputs).norm(dim=1) for part in parts])
+    return bounds + reader.vector(f"{name}.bias").abs() if reader.config.qkv_bias else bounds
+
+
+def _rotated(reader: Reader, bounds: Tensor) -> Tensor:
+    """The two channels of a pair share a bound, and so a scale, which then commutes with the rotation."""
+    both = torch.hypot(*bounds.chunk(2, -1)) * rope.magnitude(reader.config)
+    return torch.cat([both, both], -1)
+
+
+def _fitting(bounds: Tensor, calibrated: Tensor) -> Tensor:
+    least = bounds.clamp(min=LEAST_BOUND) * MARGIN / LARGEST[FP8]
+    return torch.ldexp(calibrated.expand_as(least), torch.frexp(least / calibrated).exponent).float()

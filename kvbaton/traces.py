@@ -1,32 +1,40 @@
-"""Reads recorded requests: Mooncake's JSON lines, and Azure's CSV."""
+"""Reads recorded requests, with Mooncake's, Azure's or BurstGPT's columns, from JSON or CSV."""
 
 import contextlib
 import csv
+import functools
 import re
-from collections.abc import Iterator
-from datetime import UTC, datetime
+import reprlib
+from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import dateutil.parser
 import msgspec
 
 from common.errors import UserError
+from kvbaton import files
 
 BLOCK_TOKENS = 512
-MAX_BYTES = 256 << 20
 MAX_TOKENS = 10**8
-# Mooncake's name for each column, and Azure's.
-COLUMNS = {"timestamp": "TIMESTAMP", "input_length": "ContextTokens", "output_length": "GeneratedTokens"}
-FIELDS = {
-    name.lower().replace("_", ""): field
-    for field, azure in (COLUMNS | {"hash_ids": "hash_ids"}).items()
-    for name in (field, azure)
+MAX_DATE_CHARACTERS = 64
+# What each field may be called. Case, spaces, dashes and underscores do not count.
+NAMES = {
+    "time": ("timestamp",),
+    "input": ("input_length", "ContextTokens", "Request tokens"),
+    "output": ("output_length", "GeneratedTokens", "Response tokens"),
+    "blocks": ("hash_ids",),
 }
-LOCAL_DATE = re.compile(
-    r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4}),?[ T]+(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?) *([AP]M)?"
-)
+REQUIRED = "time", "input", "output"
+IN_SECONDS = "Request tokens"  # BurstGPT counts seconds, and the others milliseconds
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+EXAMPLE = "2023-11-16 18:17:03"
+GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3}){0,4}")
+ONE_MARK = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
+ROUNDED_FROM = 1e11  # a spreadsheet saves a larger number as 1.70016E+12
 
-Record = dict[str, Any]
+_brief = reprlib.Repr()
+_brief.maxstring = MAX_DATE_CHARACTERS
 
 
 class TraceRow(NamedTuple):
@@ -36,65 +44,62 @@ class TraceRow(NamedTuple):
     blocks: tuple[int, ...] = ()  # equal numbers name equal prefixes, each BLOCK_TOKENS longer than the last
 
 
+class _Time(NamedTuple):
+    clock: str  # only times of one clock can be compared
+    microseconds: int
+
+
 def read_trace(path: Path) -> list[TraceRow]:
-    """The requests, earliest first. A timestamp is a date and time, or a number of milliseconds."""
-    lines = read_lines(path)
-    is_json = any(line.lstrip().startswith("{") for line in lines)
-    rows, start = [], None
-    for number, record in json_records(path, lines) if is_json else _csv_records(path, lines):
-        fields = {FIELDS.get(_plain(name)): value for name, value in record.items()}
+    """The requests, earliest first."""
+    text, rows, start = files.read_text(path), [], None
+    for place, record in files.json_records(path, text) if files.is_json(text) else _csv_records(path, text):
         try:
-            if missing := [name for name in COLUMNS if fields.get(name) in (None, "")]:
-                raise ValueError(f"it has no {missing[0]} or {COLUMNS[missing[0]]}")
-            time = _time(str(fields["timestamp"]))
-            start = time if start is None else start
-            tokens = _tokens(fields["input_length"]), _tokens(fields["output_length"])
-            rows.append(TraceRow(_seconds_between(start, time), *tokens, _blocks(fields.get("hash_ids"))))
+            columns = _columns(tuple(record))
+            fields = {field: record[name] for field, name in columns.items()}
+            if missing := next((field for field in REQUIRED if fields.get(field) in (None, "")), None):
+                raise ValueError(f"it has no {_either(missing)}")
+            time = _time(str(fields["time"]).strip(), _plain(columns["input"]) == _plain(IN_SECONDS))
+            start = start or time
+            if time.clock != start.clock:
+                raise ValueError(f"the timestamps mix {start.clock} with {time.clock}")
+            at = (time.microseconds - start.microseconds) / 1e6
+            tokens = _tokens(fields["input"]), _tokens(fields["output"])
+            rows.append(TraceRow(at, *tokens, _blocks(fields.get("blocks"))))
         except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}. Correct that line, or take it out.") from None
+            raise UserError(f"{path}, {place}: {error}. Correct it, or take it out.") from None
     if not rows:
         raise UserError(f"{path} has no requests. Give a trace with at least one.")
     rows.sort(key=lambda row: row.at)
     return [row._replace(at=round(row.at - rows[0].at, 6)) for row in rows]
 
 
-def read_lines(path: Path) -> list[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
-    if len(text) > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Cut it down, as `head` does.")
-    return text.split("\n")
-
-
-def json_records(path: Path, lines: list[str]) -> Iterator[tuple[int, Record]]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield number, msgspec.json.decode(line, type=Record)
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise UserError(
-                    f"{path}, line {number}: {error}. Put one JSON object on each line."
-                ) from None
-
-
-def _csv_records(path: Path, lines: list[str]) -> Iterator[tuple[int, Record]]:
+def _csv_records(path: Path, text: str) -> files.Records:
+    lines = text.split("\n")
     above, separator, header = _find_header(path, lines)
-    reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True)
+    # The extra line is a row of its own, unless a quote was left open and has swallowed it.
+    reader = csv.reader([*lines[above:], ""], delimiter=separator, skipinitialspace=True)
+    number, time_column = above + 1, _columns(tuple(header))["time"]
+    # Where commas do not part the cells, a dot may part thousands, until a time such as 0.25 shows otherwise.
+    dot_is_decimal, doubt = separator == ",", ""
     try:
         for row in reader:
+            if row and above + reader.line_num > len(lines):
+                raise csv.Error("it opens a quote that never closes")
             cells = [cell.strip() for cell in row]
             if any(cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the header has {len(header)}")
             if any(cells) and cells != header:
-                yield above + reader.line_num, dict(zip(header, cells, strict=False))
+                record = dict(zip(header, cells, strict=False))
+                if not dot_is_decimal and "." in (time := record.get(time_column, "")):
+                    dot_is_decimal = not GROUPED.fullmatch(time)
+                    if not doubt and ONE_MARK.fullmatch(time):
+                        doubt = f"line {number}: {_two_readings(time)}"
+                yield f"line {number}", record
+            number = above + reader.line_num + 1
     except csv.Error as error:
-        where = f"{path}, line {above + reader.line_num}"
-        raise UserError(f"{where}: {error}. Correct that line, or take it out.") from None
+        raise UserError(f"{path}, line {number}: {error}. Correct it, or take it out.") from None
+    if doubt and not dot_is_decimal:
+        raise UserError(f"{path}, {doubt}, or part the columns with commas.")
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -102,60 +107,109 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:100], 1):
         for separator in ",;\t|":
             names = [name.strip().strip('"') for name in line.split(separator)]
-            if COLUMNS.keys() <= {FIELDS.get(_plain(name)) for name in names}:
-                return number, separator, names
+            try:
+                if _columns(tuple(names)).keys() >= set(REQUIRED):
+                    return number, separator, names
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: {error}. Rename one.") from None
     raise UserError(
-        f"{path} is not a trace. Give CSV whose header has {', '.join(COLUMNS.values())}, "
-        f"or one JSON object on each line, with {', '.join(COLUMNS)}."
+        f"{path} is not a trace. Give JSON objects, or CSV with a header, that have: "
+        f"{'; '.join(map(_either, REQUIRED))}."
     )
+
+
+@functools.lru_cache(16)
+def _columns(names: tuple[str, ...]) -> dict[str, str]:
+    """Which of these names each field has."""
+    fields = {_plain(name): field for field, known in NAMES.items() for name in known}
+    columns: dict[str, str] = {}
+    for name in names:
+        if field := fields.get(_plain(name)):
+            if field in columns:
+                raise ValueError(f"{_brief.repr(columns[field])} and {_brief.repr(name)} mean the same")
+            columns[field] = name
+    return columns
 
 
 def _plain(name: str) -> str:
     return "".join(name.lower().replace("_", " ").replace("-", " ").split())
 
 
-def _time(text: str) -> datetime | float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f"the comma in {text!r} may part thousands or decimals; write the number without it")
-    if re.fullmatch(r"\d{1,16}([.,]\d+)?", text):
-        return float(text.replace(",", "."))
-    spelled = text.upper()
-    if local := LOCAL_DATE.fullmatch(spelled):
-        first, second, third, hour = map(int, local.groups()[:4])
-        if first > 31:
-            year, month, day = first, second, third
-        elif max(first, second) > 12 or first == second:
-            year, month, day = third, min(first, second), max(first, second)
-        else:
-            raise ValueError(f"{text!r} may have the day or the month first; write it as 2023-11-16 18:17:03")
-        hour = hour % 12 + 12 * (local[7] == "PM") if local[7] else hour
-        spelled = f"{year:04}-{month:02}-{day:02} {hour:02}:{local[5]}:{local[6]}"
+def _either(field: str) -> str:
+    return " or ".join(", ".join(NAMES[field]).rsplit(", ", 1))
+
+
+def _time(text: str, in_seconds: bool) -> _Time:
+    if "," in text and ONE_MARK.fullmatch(text):
+        raise ValueError(_two_readings(text))
+    unit, microseconds = ("seconds", 10**6) if in_seconds else ("milliseconds", 1000)
+    if (number := _number(text)) is not None:
+        if "e" in text.lower() and number >= ROUNDED_FROM:
+            raise ValueError(f"{text!r} has lost digits, as in a spreadsheet; write the number in full")
+        return _Time(unit, round(number * microseconds))
     try:
-        time = datetime.fromisoformat(spelled)
+        date = datetime.fromisoformat(text)
     except ValueError:
-        raise ValueError(f"{text!r} is neither a time such as 2023-11-16 18:17:03 nor milliseconds") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+        date = _written_date(text, unit)
+    date = date if date.tzinfo else date.replace(tzinfo=UTC)
+    zone = date.tzname() or "UTC"
+    clock = "dates" if zone.startswith("UTC") else f"dates in {zone}"
+    return _Time(clock, (date - EPOCH) // timedelta(microseconds=1))
 
 
-def _seconds_between(start: datetime | float, end: datetime | float) -> float:
-    if isinstance(start, datetime) and isinstance(end, datetime):
-        return (end - start).total_seconds()
-    if isinstance(start, float) and isinstance(end, float):
-        return (end - start) / 1000
-    raise ValueError("the timestamps mix dates with milliseconds")
+def _written_date(text: str, unit: str) -> datetime:
+    """dateutil guesses what a date leaves open, so it is asked again with the other guesses."""
+    # It would read GMT+1 as POSIX does, as an hour behind.
+    spelled = re.sub(r"(GMT|UTC)(?=[+-])", "", text.upper())
+
+    def parse(*, day_first: bool, gaps: int) -> datetime:
+        default = datetime(2000 + 4 * gaps, 1 + 2 * gaps, 1 + gaps)
+        return dateutil.parser.parse(spelled, default=default, dayfirst=day_first, tzinfos=_zone)
+
+    try:
+        if len(text) > MAX_DATE_CHARACTERS:
+            raise ValueError
+        date = parse(day_first=False, gaps=0)
+        if date == parse(day_first=not re.match(r"\d{4}", text), gaps=1):
+            return date
+        whole = date == parse(day_first=False, gaps=1)
+    except (ValueError, ArithmeticError):
+        raise ValueError(f"{_brief.repr(text)} is neither a time such as {EXAMPLE} nor {unit}") from None
+    doubt = "may have the day or the month first" if whole else "lacks a day, a month or a year"
+    raise ValueError(f"{text!r} {doubt}; write it as {EXAMPLE}")
+
+
+def _zone(name: str | None, offset: int | None) -> timezone:
+    """A name such as CST stands for several offsets, so it becomes a clock of its own."""
+    return (
+        timezone(timedelta(), name) if name and offset is None else timezone(timedelta(seconds=offset or 0))
+    )
 
 
 def _tokens(value: object) -> int:
     text = str(value).strip()
-    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-        raise ValueError(f"the dot in {text!r} may part thousands or decimals; write the number without it")
-    # A count is whole, so any other mark before three digits parts thousands.
-    if re.fullmatch(r"[1-9]\d{0,2}([,.'\s]\d{3})+", text):
+    if ONE_MARK.fullmatch(text):
+        if text.endswith(".000"):
+            raise ValueError(_two_readings(text))
+        return int(re.sub(r"\D", "", text))  # a count is whole, so the mark parts thousands
+    if (count := _number(text)) is not None and count.is_integer() and count <= MAX_TOKENS:
+        return int(count)
+    raise ValueError(f"{_brief.repr(value)} is not a number of tokens from 0 to {MAX_TOKENS:,}")
+
+
+def _number(text: str) -> float | None:
+    """A lone dot or comma is taken for the decimal mark."""
+    if GROUPED.fullmatch(text) and not ONE_MARK.fullmatch(text):
         text = re.sub(r"\D", "", text)
     with contextlib.suppress(ValueError):
-        if (count := float(text.replace(",", "."))).is_integer() and 0 <= count <= MAX_TOKENS:
-            return int(count)
-    raise ValueError(f"{value!r} is not a number of tokens from 0 to {MAX_TOKENS:,}")
+        if 0 <= (number := float(text.replace(",", "."))) < 1e16:
+            return number
+    return None
+
+
+def _two_readings(text: str) -> str:
+    mark = "comma" if "," in text else "dot"
+    return f"the {mark} in {text!r} may part thousands or decimals; write the number without it"
 
 
 def _blocks(value: object) -> tuple[int, ...]:

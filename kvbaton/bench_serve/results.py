@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from common.errors import UserError
 from kvbaton.bench_serve.client import Timing
-from kvbaton.traces import read_lines
+from kvbaton.files import read_text
 
 FORMAT_VERSION = 1
 GOOD_SHARE = 0.9
@@ -129,7 +129,7 @@ def goodput(runs: Sequence[Run]) -> float | None:
 
 def read_report(path: Path) -> Report:
     try:
-        saved = msgspec.json.decode("\n".join(read_lines(path)), type=dict[str, Any])
+        saved = msgspec.json.decode(read_text(path), type=dict[str, Any])
         if saved.get("version", FORMAT_VERSION) != FORMAT_VERSION:
             raise UserError(
                 f"{path} is in format {saved['version']!r}, and this kvbaton reads {FORMAT_VERSION}. "

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from common.errors import UserError
-from kvbaton import traces
+from kvbaton import files, traces
 
 # After a space, each is one token in the usual vocabularies, so that lengths need no tokenizer.
 WORDS = """
@@ -115,19 +115,21 @@ def _poisson(count: int, seconds: float, rng: random.Random) -> list[float]:
 
 
 def _read_prompts(path: Path) -> list[SavedPrompt]:
-    if (kind := path.suffix.lower()) not in (".txt", ".jsonl"):
-        raise UserError(f"--prompts {path}: give a .txt file of one prompt a line, or a .jsonl file.")
-    lines, prompts = traces.read_lines(path), []
+    if (kind := path.suffix.lower()) not in (".txt", ".jsonl", ".json"):
+        raise UserError(
+            f"--prompts {path}: give a .txt file of one prompt a line, or a .jsonl or .json file."
+        )
+    text, prompts = files.read_text(path), []
     if kind == ".txt":
-        prompts = [SavedPrompt(line.strip()) for line in lines if line.strip()]
+        prompts = [SavedPrompt(line.strip()) for line in text.split("\n") if line.strip()]
     else:
-        for number, record in traces.json_records(path, lines):
+        for place, record in files.json_records(path, text):
             try:
                 fields = {name.strip().lower(): value for name, value in record.items()}
                 prompts.append(msgspec.convert(fields, SavedPrompt, strict=False))
             except msgspec.ValidationError as error:
                 example = '{"prompt": "Hello", "max_tokens": 64}'
-                raise UserError(f"{path}, line {number}: {error}. Write it like {example}.") from None
+                raise UserError(f"{path}, {place}: {error}. Write it like {example}.") from None
     if not prompts:
         raise UserError(f"{path} has no prompts. Put one on each line.")
     return prompts

@@ -26,7 +26,7 @@ GPUS = {
 
 _SERVED = BalancerSettings()
 PLAN = [
-    Flag("--trace", str, "the workload: a Mooncake or Azure trace"),
+    Flag("--trace", str, "the workload: a Mooncake, Azure or BurstGPT trace"),
     Flag("--rate", positive, "mean requests a second; a trace is sped up or slowed down to it"),
     Flag("--input-tokens", between(1, MAX_LENGTH), "with no trace: each prompt's length"),
     Flag("--output-tokens", between(1, MAX_LENGTH), "with no trace: each answer's length"),

@@ -99,6 +99,7 @@ def test_a_trace_keeps_its_times_and_shared_blocks_when_scaled(measure, tmp_path
     ("name", "text", "output_tokens"),
     [
         ("prompts.TXT", "\ufeffone two\r\n\r\nthree\r\n", 4),
+        ("prompts.json", '[{"prompt": "one two", "max_tokens": 5},\n {"prompt": "three"}]', 7),
         ("prompts.jsonl", '{"Prompt": "one two", "max_tokens": 5}\n\n{"prompt": "three", "id": 1}', 7),
     ],
 )

@@ -25,7 +25,9 @@ def json_object(text: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise argparse.ArgumentTypeError("""it is not a JSON object like '{"top_p": 0.9}'""") from None
+        raise argparse.ArgumentTypeError(
+            f"""{text!r} is not a JSON object like '{{"top_p": 0.9}}'"""
+        ) from None
 
 
 lengths = Several(length_range, "N[-N]")

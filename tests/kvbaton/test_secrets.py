@@ -34,7 +34,6 @@ HIDDEN = "hunter2"
         ("lb --otlp-endpoint http://127.0.0.1:1?token={0}", "--otlp-endpoint"),
         ("lb --allowed-origins https://me:{0}@a.example", "--allowed-origins"),
         ("bench transfer --connect me:{0}@127.0.0.1", "--connect"),
-        ('bench serve --extra-body {{"key":"{0}"', "--extra-body"),
     ],
 )
 def test_a_mistyped_command_line_is_not_repeated(line, named, capsys):

@@ -1,6 +1,6 @@
 """What Linux says of this machine: its RDMA ports, how near they are to a GPU, and who shares it."""
 
-import contextlib
+import ipaddress
 import os
 import socket
 from pathlib import Path
@@ -92,9 +92,24 @@ def neighbourhood() -> str:
 
 def interface_of(host: str) -> str | None:
     """The network interface that has this address."""
-    with contextlib.suppress(OSError):
-        wanted = {found[4][0] for found in socket.getaddrinfo(host, None)}
-        for name, addresses in psutil.net_if_addrs().items():
-            if wanted & {each.address for each in addresses}:
-                return name
+    wanted = {"127.0.0.1"} if is_loopback(host) else set(map(str, _addresses(host)))
+    for name, addresses in psutil.net_if_addrs().items():
+        if wanted & {each.address for each in addresses}:
+            return name
     return None
+
+
+def is_loopback(host: str) -> bool:
+    return {address.is_loopback for address in _addresses(host)} == {True}
+
+
+def is_everywhere(host: str) -> bool:
+    """Whether listening on it means listening on every interface."""
+    return not host or any(address.is_unspecified for address in _addresses(host))
+
+
+def _addresses(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    try:
+        return [ipaddress.ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)]
+    except (OSError, ValueError):
+        return []

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 
+from kvtransfer import hardware
 from kvtransfer.backend import Backend, Options, Unavailable
 from kvtransfer.buffers import Buffer
 
@@ -27,7 +28,7 @@ def known_backends() -> dict[str, EntryPoint]:
 
 
 def plan(choice: str, *, has_cards: bool, require_rdma: bool) -> list[str]:
-    """The backends to open. Raises Unavailable for whatever can be known without opening one."""
+    """The backends that it stands for. Raises Unavailable for whatever can be known without opening one."""
     if choice != "auto" and choice not in (known := known_backends()):
         raise Unavailable(f"there is no transfer backend {choice!r}. Choose from: auto, {', '.join(known)}.")
     if require_rdma and choice in ("shm", "tcp"):
@@ -36,8 +37,23 @@ def plan(choice: str, *, has_cards: bool, require_rdma: bool) -> list[str]:
         raise Unavailable(f"RDMA is required, but {NO_CARD}. Mend that, or do not require it.")
     if choice != "auto":
         return [choice]
-    # Without a card those two are slower than tcp, and Mooncake would open ports on every interface.
+    # Without a card those two are slower than tcp.
     return list(RDMA) if require_rdma else [name for name in BUILT_IN if has_cards or name not in RDMA]
+
+
+def _reaching_beyond(host: str, *, for_rdma: bool) -> dict[str, str]:
+    """The backends that strangers could reach where `host` is not, each with the cause and the cure."""
+    reasons = {}
+    if not hardware.is_everywhere(host):
+        reasons["mooncake"] = (
+            f"it would listen on every interface, not only on {host}. "
+            "To allow that, choose it by name, or listen on 0.0.0.0."
+        )
+    if hardware.is_loopback(host) and not for_rdma:
+        reasons["nixl"] = (
+            f"it would serve the RDMA network, not only {host}. To allow that, choose it by name."
+        )
+    return reasons
 
 
 def open_backends(
@@ -46,8 +62,11 @@ def open_backends(
     """Best first. Warns once if RDMA was asked for, or is there, and yet goes unused."""
     backends: dict[str, Backend] = {}
     failures: dict[str, str] = {}
+    unasked = _reaching_beyond(options.host, for_rdma=require_rdma or expect_rdma) if choice == "auto" else {}
     for name in plan(choice, has_cards=bool(options.cards), require_rdma=require_rdma):
         try:
+            if name in unasked:
+                raise Unavailable(unasked[name])
             backend = _factory(name)(buffer, options)
             if require_rdma and not is_rdma(backend.path):
                 backend.close()
@@ -61,9 +80,8 @@ def open_backends(
         raise Unavailable(" ".join(failures.values()))
 
     paths = [backend.path for backend in backends.values()]
-    if (expect_rdma or choice in RDMA or (choice == "auto" and options.cards)) and not any(
-        map(is_rdma, paths)
-    ):
+    could_use_rdma = choice == "auto" and options.cards and any(name not in unasked for name in RDMA)
+    if (expect_rdma or choice in RDMA or could_use_rdma) and not any(map(is_rdma, paths)):
         causes = [failures.pop(name) for name in RDMA if name in failures] if options.cards else [NO_CARD]
         log.warning(
             "using %s, not RDMA: %s", " and ".join(paths), " ".join(causes) or "that backend was chosen"

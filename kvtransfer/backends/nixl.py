@@ -11,8 +11,8 @@ import logging
 import os
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,15 @@ class Address(msgspec.Struct):
     gpu: int | None
     neighbourhood: str  # empty unless UCX may take a short cut to a peer on its host
     pid: int
+
+
+@dataclass(eq=False)
+class _Remote:
+    """The agent knows a peer once, by name. So connections that overlap share one UCX endpoint."""
+
+    metadata: bytes
+    name: str
+    users: int = 0
 
 
 def load_library() -> Any:
@@ -77,7 +86,9 @@ def start_agent(buffer: Buffer, options: Options) -> tuple[Any, Any, str]:
             log.warning("UCX_NET_DEVICES is replaced by %s; choose cards with --ib-device", devices)
         os.environ["UCX_NET_DEVICES"] = devices
     else:
-        os.environ.setdefault("UCX_NET_DEVICES", hardware.interface_of(options.advertise_host) or "all")
+        os.environ.setdefault("UCX_NET_DEVICES", _interface(options))
+        # UCX can crash a source whose TCP is cut while it sends, and does so far more often in this protocol.
+        os.environ.setdefault("UCX_PROTOS", "^get/rndv")
     config = nixl.nixlAgentConfig()
     config.useProgThread, config.pthrDelay, config.syncMode = True, PROGRESS_WAIT_US, nixl.NIXL_THREAD_SYNC_RW
     if buffer.gpu is not None:
@@ -94,6 +105,15 @@ def start_agent(buffer: Buffer, options: Options) -> tuple[Any, Any, str]:
     return nixl, agent, wire
 
 
+def _interface(options: Options) -> str:
+    """Where UCX's TCP listens. It takes an interface, and not an address."""
+    if hardware.is_everywhere(options.host):
+        return hardware.interface_of(options.advertise_host) or "all"
+    if not (interface := hardware.interface_of(options.host)):
+        raise Unavailable(f"no network interface has the address {options.host}. Choose another host.")
+    return interface
+
+
 class NixlBackend:
     def __init__(self, buffer: Buffer, options: Options) -> None:
         self.buffer, self.timeout = buffer, options.timeout
@@ -105,20 +125,35 @@ class NixlBackend:
             self.agent.getLocalMD(), buffer.address, buffer.gpu, self.neighbourhood, os.getpid()
         )
         self.address = msgspec.msgpack.encode(address)
-        # The agent knows a peer once, by name. A connection that is closing may overlap with its successor.
-        self._connections, self._changing = Counter[str](), threading.Lock()
+        self._remotes: dict[bytes, _Remote] = {}
+        self._changing = threading.Lock()
 
-    def meet(self, metadata: bytes) -> str:
+    def meet(self, metadata: bytes) -> _Remote:
         with self._changing:
-            name: str = self.agent.loadRemoteMD(metadata).decode()
-            self._connections[name] += 1
-            return name
+            if metadata not in self._remotes:
+                self._remotes[metadata] = _Remote(metadata, self.agent.loadRemoteMD(metadata).decode())
+            self._remotes[metadata].users += 1
+            return self._remotes[metadata]
 
-    def part(self, name: str) -> None:
-        with self._changing, contextlib.suppress(self.nixl.nixlNotFoundError):
-            self._connections -= Counter([name])
-            if name not in self._connections:
-                self.agent.invalidateRemoteMD(name)
+    def part(self, remote: _Remote) -> None:
+        with self._changing:
+            remote.users -= 1
+            if not remote.users:
+                self._drop(remote)
+
+    def lose(self, remote: _Remote) -> None:
+        """Its endpoint has failed, so the next connection must not share it."""
+        with self._changing:
+            self._drop(remote)
+
+    def knows(self, remote: _Remote) -> bool:
+        return self._remotes.get(remote.metadata) is remote
+
+    def _drop(self, remote: _Remote) -> None:
+        if self.knows(remote):
+            del self._remotes[remote.metadata]
+            with contextlib.suppress(self.nixl.nixlNotFoundError):
+                self.agent.invalidateRemoteMD(remote.name)
 
     def connect(self, address: bytes) -> "NixlConnection":
         return NixlConnection(self, msgspec.msgpack.decode(address, type=Address))
@@ -132,7 +167,7 @@ class NixlConnection:
     def __init__(self, backend: NixlBackend, peer: Address) -> None:
         self._backend, self._peer, self._poller = backend, peer, Poller(WINDOW, backend.timeout)
         try:
-            self._name = backend.meet(peer.metadata)
+            self._remote = backend.meet(peer.metadata)
         except Exception as error:
             raise TransferError(f"NIXL cannot reach the peer: {error}") from None
         self.path = backend.path
@@ -156,9 +191,12 @@ class NixlConnection:
             nixl.nixlXferDList(_kind(nixl, peer.gpu), theirs),
         )
         try:
-            request = agent.createXferReq(nixl.NIXL_READ, *lists, self._name)
+            request = agent.createXferReq(nixl.NIXL_READ, *lists, self._remote.name)
         except Exception as error:
             raise TransferError(f"NIXL refused the read: {error}") from None
+        if not self._backend.knows(self._remote):  # the name may be a successor's, which could close under it
+            agent.releaseXferReq(request)
+            raise TransferError("the connection is lost")
         if self._has_ended(agent.postXferReq, request):
             return lambda: True
         return partial(self._has_ended, agent.getXferStatus, request)
@@ -171,6 +209,7 @@ class NixlConnection:
         except (nixl.nixlRemoteDisconnectError, nixl.nixlNotFoundError) as error:
             # UCX has closed the endpoint by force, which ends all that was under way on it.
             agent.releaseXferReq(request)
+            self._backend.lose(self._remote)
             raise TransferError(f"the connection is lost: {error}") from None
         except Exception as error:
             # Part of it may have been posted, and releasing the request would not cancel that.
@@ -179,7 +218,7 @@ class NixlConnection:
         return True
 
     def close(self) -> None:
-        self._backend.part(self._name)
+        self._backend.part(self._remote)
 
 
 def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:

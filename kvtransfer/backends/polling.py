@@ -50,10 +50,18 @@ class _Read:
 
     def poll(self) -> bool:
         """A failure is raised only once every batch that was posted has ended."""
-        while True:
-            self._post()
-            if not self.flying:
-                break
+        try:
+            if not self._advance():
+                return False
+        except Exception as error:  # whatever it is, batches may be in flight
+            raise ReadInDoubt(str(error)) from None
+        if self._failure:
+            raise self._failure
+        return True
+
+    def _advance(self) -> bool:
+        self._post()
+        while self.flying:
             try:
                 if not self.flying[0][0]():
                     return False
@@ -61,8 +69,7 @@ class _Read:
                 self._failure = self._failure or error
             self.flying.popleft()
             self._poller.heard = time.monotonic()
-        if self._failure:
-            raise self._failure
+            self._post()
         return True
 
     def _post(self) -> None:

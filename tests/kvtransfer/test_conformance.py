@@ -6,12 +6,15 @@ import time
 from concurrent.futures import wait
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pytest
 
 import kvtransfer
-from kvtransfer import Piece, TransferError, pieces
+from kvtransfer import Piece, TransferError, health, pieces, registry
+from kvtransfer.endpoint import decode_endpoint
 from kvtransfer.registry import is_rdma
+from tests.kvtransfer.faults import Clock, Faults, cut_connections
 from tests.support.processes import free_port
 from tests.support.source import Source, make_buffer
 
@@ -34,20 +37,32 @@ ON_GPU = {f"{name}-cuda": Case(name, "cuda") for name in ("tcp", "shm", "mooncak
 
 
 @pytest.fixture(params=[*CASES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_GPU)])
-def rig(request):
+def case(request):
+    return (CASES | ON_GPU)[request.param]
+
+
+@pytest.fixture
+def stack():
     with contextlib.ExitStack() as stack:
-        yield Rig((CASES | ON_GPU)[request.param], stack)
+        yield stack
+
+
+@pytest.fixture
+def rig(case, stack):
+    return Rig(case, stack)
 
 
 class Rig:
     """A reader whose buffer starts as guard bytes, and a model of what that buffer should hold."""
 
-    def __init__(self, case, stack):
+    def __init__(self, case, stack, timeout=2):
         self.case, self.stack = case, stack
         self.expected = np.full(SIZE, GUARD, np.uint8)
         self.buffer = make_buffer(self.expected.copy(), case.device)
         try:
-            self.transport = stack.enter_context(kvtransfer.Transport(self.buffer, case.backend, timeout=2))
+            self.transport = stack.enter_context(
+                kvtransfer.Transport(self.buffer, case.backend, timeout=timeout)
+            )
         except kvtransfer.Unavailable as error:
             pytest.skip(f"{case.backend} does not load: {error}")
 
@@ -203,3 +218,91 @@ def test_the_path_is_true_since_only_a_one_sided_one_reads_a_frozen_source(rig):
     succeeded = future.done() and future.exception() is None
     source.thaw()
     assert succeeded == (path in ONE_SIDED or is_rdma(path)), path
+
+
+def test_a_live_connection_is_cut(case, stack):
+    rig = Rig(case, stack, timeout=BOUND_S)
+    source = rig.source()
+    rig.scattered(source, 100)[0].result(BOUND_S)
+    path = rig.transport.path(source.endpoint)
+    for seed in range(1, 3):
+        cut = cut_connections(source.process.pid)
+        assert cut or case.backend == "shm" or is_rdma(path)  # those have no socket
+        for quarter in [
+            rig.read(source, range(seed + n, 4000, 4), range(n, 4000 - seed, 4)) for n in range(4)
+        ]:
+            quarter.result(BOUND_S)
+        rig.check()
+    assert rig.transport.path(source.endpoint) == path
+
+
+def test_a_live_connection_is_cut_in_mid_read(case, stack):
+    rig = Rig(case, stack, timeout=BOUND_S)
+    source = rig.source()
+    future, local = rig.scattered(source, 10_000)
+    until_it_lands(rig, future, local[0])
+    cut_connections(source.process.pid)
+    if rig.transport.path(source.endpoint) == "nixl/tcp" and future.exception(BOUND_S):
+        rig.check_settled(future, local)
+        assert source.process.wait(BOUND_S) < 0
+        pytest.xfail("UCX crashed the source, as it can when its TCP is cut while it sends")
+    future.result(BOUND_S)
+    rig.check()
+    rig.scattered(source, 100, seed=1)[0].result(BOUND_S)
+    rig.check()
+
+
+def with_a_spare(case, stack, monkeypatch):
+    """A rig and a source that have the case's backend, and a second one to fall back on."""
+    spare = "shm" if case.backend == "tcp" else "tcp"
+    monkeypatch.setattr(registry, "plan", lambda *_, **__: [case.backend, spare])
+    rig = Rig(case, stack, timeout=BOUND_S)
+    source = rig.source()
+    first, second = (
+        decode_endpoint(each.endpoint)
+        for each in (source, stack.enter_context(Source(spare, SIZE, 0, case.device)))
+    )
+    source.endpoint = msgspec.structs.replace(first, addresses=first.addresses | second.addresses).encode()
+    return rig, source, spare
+
+
+def test_reads_keep_failing(case, stack, monkeypatch, caplog):
+    faults, clock = Faults(monkeypatch, case.backend), Clock(monkeypatch)
+    rig, source, spare = with_a_spare(case, stack, monkeypatch)
+
+    def path_of_a_read():
+        rig.scattered(source, 20, seed=clock.skip(0.001))[0].result(BOUND_S)
+        rig.check()
+        return rig.transport.path(source.endpoint)
+
+    best, faults.failing = path_of_a_read(), True
+    assert best.startswith(case.backend)
+    assert all(path_of_a_read().startswith(spare) for _ in range(5))
+    assert faults.failed == health.STRIKES
+    assert caplog.text.count(f"falling back to {spare}") == 1
+
+    clock.skip(health.FIRST_REST_S)
+    assert path_of_a_read().startswith(spare)
+    assert faults.failed == health.STRIKES + 1
+    faults.failing = False
+    clock.skip(2 * health.FIRST_REST_S)
+    assert path_of_a_read() == best
+    assert f"back on {best}" in caplog.text
+
+    for _ in range(health.STRIKES):
+        assert path_of_a_read() == best
+        rig.transport.report_corrupt(source.endpoint)
+    assert path_of_a_read().startswith(spare)
+
+
+@pytest.mark.parametrize("case", [CASES[name] for name in registry.RDMA], ids=registry.RDMA)
+def test_the_handshake_works_and_the_library_fails_every_read(case, stack, monkeypatch):
+    rig, source, spare = with_a_spare(case, stack, monkeypatch)
+    endpoint = decode_endpoint(source.endpoint)
+    key = next(iter(endpoint.addresses))
+    address = msgspec.msgpack.decode(endpoint.addresses[key])
+    endpoint.addresses[key] = msgspec.msgpack.encode(address | {"base": PAGE})  # which nobody registered
+    source.endpoint = endpoint.encode()
+    rig.scattered(source, 5)[0].result(BOUND_S)
+    rig.check()
+    assert rig.transport.path(source.endpoint) == spare

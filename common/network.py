@@ -28,15 +28,17 @@ def is_host(text: str) -> bool:
 def http_url(text: str) -> str:
     """Takes HOST:PORT too. Its ValueError never repeats the text, which may hold a password."""
     full = text if "://" in text else f"http://{text}"
+    malformed = "a value is not a URL such as http://127.0.0.1:8000"
+    if "@" in text:
+        malformed += "; in a password, write / as %2F, a comma as %2C, and so on"
     try:
         parts = urlsplit(full)
         port = parts.port
     except ValueError:
-        parts = port = None
-    if "@" in text and (not parts or "@" in parts.path + parts.query + parts.fragment):
-        raise ValueError("a URL is malformed; in a password, write / as %2F, ? as %3F and # as %23")
-    if not parts or port == 0 or parts.scheme not in ("http", "https") or re.search(r'[\s"]', full):
-        raise ValueError("a value is not a URL such as http://127.0.0.1:8000")
+        raise ValueError(malformed) from None
+    cut_short = "@" in parts.path + parts.query + parts.fragment
+    if cut_short or port == 0 or parts.scheme not in ("http", "https") or re.search(r'[\s"]', full):
+        raise ValueError(malformed)
     if not (is_host(parts.hostname or "") and full.isprintable() and (port or full == text)):
         raise ValueError("a value is neither a URL nor HOST:PORT; write it as http://127.0.0.1:8000")
     if "?" in full or "#" in full:

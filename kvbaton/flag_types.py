@@ -162,10 +162,14 @@ class Extend(argparse.Action):
         self._parse = parse
 
     def __call__(
-        self, _: argparse.ArgumentParser, given: argparse.Namespace, words: Any, *__: Any, **___: Any
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
     ) -> None:
         try:
-            setattr(given, self.dest, getattr(given, self.dest, []) + self._parse(" ".join(words)))
+            setattr(namespace, self.dest, getattr(namespace, self.dest, []) + self._parse(" ".join(values)))
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentError(self, str(error)) from None
 

@@ -133,6 +133,11 @@ def many_endless_pipelines(host: str, port: int, times: int) -> str:
     return _pour(host, port, 300 * times, b"", HEALTH)
 
 
+def many_scrapes(host: str, port: int, times: int) -> str:
+    """The same with `/metrics`, which needs no key either and costs far more."""
+    return _pour(host, port, 300 * times, b"", HEALTH.replace(b"health", b"metrics"))
+
+
 def unfinished_heads(host: str, port: int, times: int) -> str:
     return _hold(host, port, 300 * times, HEALTH[:-2] + b"a: bc\r\n" * 9000)
 
@@ -177,6 +182,7 @@ def abandoned_pipelines(host: str, port: int, times: int) -> str:
 CLIENTS = [
     endless_pipeline,
     many_endless_pipelines,
+    many_scrapes,
     unfinished_heads,
     full_heads,
     idle_connections,

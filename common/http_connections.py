@@ -46,6 +46,7 @@ class Connections:
         self.read_buffer = memoryview(bytearray(SLICE_BYTES))
         self._steps = FairQueue()
         self._spent, self._stepping = 0.0, False
+        self._first_start, self._late_handlers = 0.0, 0  # in this pass
         self._warned = -math.inf
 
     @property
@@ -82,10 +83,26 @@ class Connections:
         if not self._stepping:
             self._run_steps()
 
+    async def wait_to_start(self) -> None:
+        """Handlers may cost far more than was reckoned. Then the rest wait, and so does parsing."""
+        while self._first_start and time.perf_counter() - self._first_start > TURN_S:
+            self._late_handlers += 1
+            try:
+                await asyncio.sleep(0)
+            finally:
+                self._late_handlers -= 1
+        if not self._first_start:
+            self._first_start = time.perf_counter()
+            self.loop.call_soon(self._handlers_started)
+
+    def _handlers_started(self) -> None:
+        self._first_start = 0.0
+        self._run_steps()
+
     def _run_steps(self) -> None:
         self._stepping = True
         try:
-            while self._steps and self._spent < TURN_S:
+            while self._steps and self._spent < TURN_S and not self._late_handlers:
                 if not self._spent:
                     self.loop.call_soon(self._next_pass)
                 self._spent += self._steps.run_next()
@@ -305,9 +322,14 @@ class Connection(asyncio.BufferedProtocol):
             if self._http.cycle is cycle and cycle.more_body:
                 self._advance()  # it is being answered before it has ended
 
-        if not self._ended:
-            scope[DIRECT_SEND] = send
+        await self._shared.wait_to_start()
+        if self._ended:
+            return
+        scope[DIRECT_SEND] = send
+        try:
             await self._app(scope, receive_and_read_on, send_in_slices)
+        finally:
+            del scope[DIRECT_SEND]  # a cycle, which would keep the request until a collection
 
     async def _wait_for_turn(self, seconds: float) -> None:
         turn = asyncio.Event()

@@ -5,6 +5,7 @@ import json
 import resource
 import socket
 import sys
+import time
 
 import uvloop
 from fastapi import FastAPI, Request, Response
@@ -16,6 +17,7 @@ LARGE = bytes(range(256)) * (32 << 10)
 app = FastAPI()
 events = []
 finish = {}
+this_pass = []
 
 
 class Held(Response):
@@ -64,6 +66,14 @@ async def all_events():
 @app.get("/health")
 async def health():
     return "ok"
+
+
+@app.get("/costly")
+async def costly():
+    """Says how many of its kind have run in this pass of the event loop."""
+    this_pass.append(time.sleep(0.02))
+    asyncio.get_running_loop().call_soon(this_pass.clear)
+    return len(this_pass)
 
 
 @app.get("/large")

@@ -290,6 +290,11 @@ def test_a_burst_of_large_requests_is_not_taken_for_unfinished_ones(small):
     assert {client.reply() for client in crowd} == {(200, body)}
 
 
+def test_costly_handlers_leave_the_event_loop_to_others_in_between(app):
+    crowd = [app.connect(get("/costly")) for _ in range(30)]
+    assert {client.reply() for client in crowd} == {(200, b"1")}
+
+
 def test_a_body_that_nobody_reads_is_skipped_and_one_in_single_bytes_is_whole(app):
     unwanted = get("/health", b"Content-Length: %d\r\n" % len(LARGE)) + LARGE
     client = app.connect(unwanted + post_chunks([b"x"] * 100_000))

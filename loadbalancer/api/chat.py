@@ -15,7 +15,7 @@ from loadbalancer.api.options import parse
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import Constraint, grammar_for
 from loadbalancer.language.formats import END_THINK, FORCED, THINK, ToolFormat
-from loadbalancer.language.parser import Parser, Thinking
+from loadbalancer.language.parser import Beside, Parser, Thinking
 from loadbalancer.language.template import Template
 from loadbalancer.language.text import Text
 
@@ -43,8 +43,10 @@ class ChatRequest(Generation, Conversation):
     separate_reasoning: bool = True
 
     def constraints(self) -> list[Constraint]:
-        if self.tool_choice in ("auto", "none"):
+        if self.tool_choice == "none":
             return super().constraints()
+        if self.tool_choice == "auto":
+            return self._calls_or(super().constraints())
         schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
         if isinstance(self.tool_choice, Tool):
             schemas = {name: each for name, each in schemas.items() if name == self.tool_choice.function.name}
@@ -55,6 +57,20 @@ class ChatRequest(Generation, Conversation):
         several = self.parallel_tool_calls and self.tool_choice == "required"
         # A response_format is for the answer that comes after the calls.
         return [Constraint("tools", "calls" if several else "call", schemas)]
+
+    def _calls_or(self, answers: list[Constraint]) -> list[Constraint]:
+        """One grammar for a call or an answer, if a schema binds either. It lacks only the model's format."""
+        strict = {tool.function.name: tool.function.parameters for tool in self.tools if tool.function.strict}
+        if not (self.tools and (strict or answers)) or [each.kind for each in answers] not in ([], ["json"]):
+            return answers
+        value = {
+            "tools": {tool.function.name: None for tool in self.tools} | strict,
+            "strict": list(strict),
+            "several": self.parallel_tool_calls,
+            "answer": answers[0].value if answers else None,
+        }
+        param = " or ".join(["tools"] * bool(strict) + [each.param for each in answers])
+        return [Constraint(param, "auto", value)]
 
 
 class Alternative(Struct):
@@ -109,6 +125,7 @@ class Chat(Dialect):
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         self._thinking: Thinking = "never"
         self._tools: ToolFormat | None = None
+        self._beside: Beside | None = None
         self._parsers: dict[Answer, Parser] = {}
         self._calls = Counter[Answer]()
 
@@ -117,16 +134,29 @@ class Chat(Dialect):
         prompt, constraints = request.rendered(template), request.constraints()
         # The template writes BOS itself, if the model wants one.
         tokens = served.tokens(prompt, "messages", add_special_tokens=False)
-        thinking = "never" if request.continue_final_message else template.thinking(prompt)
-        grammar = grammar_for(constraints, served.text, thinking)
+        thinking = (
+            "never"
+            if request.continue_final_message
+            else template.thinking(prompt, with_tools=bool(request.tools))
+        )
+        mixed = bool(constraints) and constraints[0].kind == "auto"
         if request.tool_choice not in ("auto", "none"):
             self._tools = FORCED
-        elif request.tools and request.tool_choice == "auto" and not constraints:
+        elif request.tools and request.tool_choice == "auto" and (mixed or not constraints):
             if (found := template.tool_format) is None:
                 message = "this model's tool format is not known. Start the server with --tool-call-parser."
                 raise ApiError(400, message, "tools")
             self._tools = found
-        self._thinking = thinking if request.separate_reasoning or self._tools is FORCED else "never"
+            if mixed:
+                value = constraints[0].value | {
+                    "tool_format": found.name,
+                    "markers": _special(found, served.text),
+                }
+                constraints = [constraints[0]._replace(value=value)]
+                self._beside = "text" if value["answer"] is None else "json"
+        grammar = grammar_for(constraints, served.text, thinking)
+        # No grammar binds a thought, so a call in one must not be taken for a call.
+        self._thinking = thinking if request.separate_reasoning or mixed or self._tools is FORCED else "never"
         markers = frozenset([THINK, END_THINK, *(self._tools.tokens if self._tools else ())])
         top = request.top_logprobs if request.logprobs else None
         return [
@@ -156,18 +186,31 @@ class Chat(Dialect):
             return Said(text)
         if answer not in self._parsers:
             names = {tool.function.name for tool in self.request.tools}
-            self._parsers[answer] = Parser(self._thinking, self._tools, names)
-        texts, calls = {"content": "", "reasoning": ""}, []
+            separate = self.request.separate_reasoning or self._tools is FORCED
+            self._parsers[answer] = Parser(
+                self._thinking, self._tools, names, self._beside, separate=separate
+            )
+        texts: dict[str, list[str]] = {"content": [], "reasoning": []}
+        calls = []
         for part in self._parsers[answer].push(text, last=last):
             if part.kind != "call":
-                texts[part.kind] += part.text
+                texts[part.kind].append(part.text)
             elif self.request.parallel_tool_calls or not self._calls[answer]:
                 # Mistral's templates take no id but nine letters or digits.
                 name, function = secrets.token_hex(5)[:9], FunctionCall(part.name, part.text)
                 calls.append(ToolCall(self._calls[answer], name, "function", function))
                 self._calls[answer] += 1
-        content = texts["content"] or (None if calls else "")
-        return Said(content, None, texts["reasoning"] or None, calls or None)
+        content = "".join(texts["content"]) or (None if calls else "")
+        return Said(content, None, "".join(texts["reasoning"]) or None, calls or None)
+
+
+def _special(tools: ToolFormat, text: Text) -> dict[str, int]:
+    """Those of a format's markers that a grammar must name by their ids."""
+    vocabulary = text.grammars.vocabulary
+    added = {marker: text.added[marker] for marker in sorted(tools.tokens) if marker in text.added}
+    return {
+        marker: token for marker, token in added.items() if vocabulary and vocabulary.is_special_token(token)
+    }
 
 
 def _logprobs(pieces: list[Piece], text: Text) -> ChatLogprobs:

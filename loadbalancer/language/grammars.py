@@ -6,7 +6,8 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from loadbalancer.language.formats import END_THINK, THINK
+from loadbalancer.language.formats import TOOL_FORMATS
+from loadbalancer.language.lark import calls_or_answer, literal, thought_then_answer
 from loadbalancer.language.parser import Thinking
 
 # With free spacing, a model can write blanks until its tokens run out.
@@ -15,6 +16,8 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 def grammar_of(kind: str, value: Any, thinking: Thinking, special: dict[str, int]) -> str:
     """It binds only what follows a thought. No text matches the markers that are `special` tokens."""
+    if kind == "auto":
+        return json.dumps({"grammars": _calls_or_answer(thinking, special, **value)})
     answer, *parts = _grammars(kind, value)
     return json.dumps({"grammars": [*_thought(thinking, special), answer | {"name": "answer"}, *parts]})
 
@@ -26,30 +29,68 @@ def _grammars(kind: str, value: Any) -> list[dict[str, Any]]:
         case "regex":
             return [_lark(f"start: /{regex_to_lark(value, 'dw')}/")]
         case "choice":
-            return [_lark(f"start: {' | '.join(map(_literal, value))}")]
+            return [_lark(f"start: {' | '.join(map(literal, value))}")]
         case "grammar":
             try:
                 return [_lark(any_to_lark(value))]
             except Exception as error:  # it raises nothing narrower
                 raise ValueError(f"it is neither GBNF nor Lark: {error}") from None
     # Each tool's schema is a grammar of its own, so that its references stay its own.
-    heads = (_literal(f'{{"name": {_literal(name)}, "arguments": ') for name in value)
+    heads = (literal(f'{{"name": {literal(name)}, "arguments": ') for name in value)
     calls = " | ".join(f'{head} @tool{number} "}}"' for number, head in enumerate(heads))
     more = '(", " call)*' if kind == "calls" else ""
-    schemas = ({"type": "object"} | (each or {"additionalProperties": False}) for each in value.values())
-    tools = [_json(schema) | {"name": f"tool{number}"} for number, schema in enumerate(schemas)]
+    tools = [_arguments(schema, f"tool{number}") for number, schema in enumerate(value.values())]
     return [_lark(f'start: "[" call {more} "]"\ncall: {calls}'), *tools]
 
 
-def _thought(thinking: Thinking, special: dict[str, int]) -> list[dict[str, Any]]:
-    if thinking == "never":
-        return []
-    begin, end = (
-        f"<[{special[each]}]>" if each in special else _literal(each) for each in (THINK, END_THINK)
+def _calls_or_answer(
+    thinking: Thinking,
+    special: dict[str, int],
+    *,
+    tools: dict[str, Any],
+    strict: list[str],
+    several: bool,
+    answer: Any,
+    tool_format: str,
+    markers: dict[str, int],
+) -> list[dict[str, Any]]:
+    """`tools` has the schemas of the `strict` ones. With no schema for the `answer`, that is free text."""
+    own = {name: f"tool{number}" for number, name in enumerate(strict)}
+    parts = [_arguments(tools[name], grammar) for name, grammar in own.items()]
+    parts.append(_arguments({"type": "object"}, "loose"))
+    if answer is not None:
+        parts.append(_grammars("json", answer)[0] | {"name": "answer"})
+    source = calls_or_answer(
+        TOOL_FORMATS[tool_format],
+        {name: own.get(name, "loose") for name in tools},
+        thinking,
+        special | markers,
+        beside="text" if answer is None else "json",
+        several=several,
     )
-    thought = r"rest /\n{0,2}/" if thinking == "begun" else rf"({begin} rest /\n{{0,2}}/)?"
-    rest = "rest" if END_THINK in special else "rest[lazy]"
-    return [_lark(f"start: {thought} @answer\n{rest}: /(?s:.*)/ {end}")]
+    return [_lark(source), *parts]
+
+
+def _arguments(schema: Any, name: str) -> dict[str, Any]:
+    schema = (schema or {"additionalProperties": False}) | {"type": "object"}
+    if _takes_other_keys(schema):
+        # llguidance would take "\u0063ity" for one of them, and leave the value of `city` free.
+        schema = {"x-guidance": SPACING | {"json_allowed_escapes": 'nrbtf\\"'}} | schema
+    return _json(schema) | {"name": name}
+
+
+def _takes_other_keys(schema: Any) -> bool:
+    """Whether any object in it names some keys and allows more."""
+    if isinstance(schema, dict):
+        named = schema.get("properties") or schema.get("patternProperties")
+        if named and schema.get("additionalProperties") is not False:
+            return True
+        schema = list(schema.values())
+    return isinstance(schema, list) and any(map(_takes_other_keys, schema))
+
+
+def _thought(thinking: Thinking, special: dict[str, int]) -> list[dict[str, Any]]:
+    return [] if thinking == "never" else [_lark(thought_then_answer(thinking, special))]
 
 
 def _json(schema: Any) -> dict[str, Any]:
@@ -60,7 +101,3 @@ def _json(schema: Any) -> dict[str, Any]:
 
 def _lark(source: str) -> dict[str, Any]:
     return {"lark_grammar": source}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -116,6 +116,31 @@ def test_a_tool_round_trip(client):
     assert "17" in client.chat.completions.create(**chat).choices[0].message.content
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_binds_a_call_that_the_model_chooses_to_make(server, client, stream):
+    class Weather(pydantic.BaseModel):
+        city: Literal["Lima", "Quito"]
+
+    def answer(question, **fields):
+        chat = CHAT | {"messages": question, "tools": [openai.pydantic_function_tool(Weather)]}
+        chat |= {"max_tokens": 60, "parallel_tool_calls": False} | fields
+        if not stream:
+            return client.chat.completions.parse(**chat).choices[0].message
+        with client.chat.completions.stream(**chat) as events:
+            return events.get_final_completion().choices[0].message
+
+    # So small a model calls only if it has just seen a call.
+    call = {"id": "1", "type": "function", "function": {"name": "Weather", "arguments": '{"city": "Oslo"}'}}
+    asked = {"role": "user", "content": "How warm is it in Oslo?"}
+    shown = [asked, {"role": "assistant", "content": None, "tool_calls": [call]}] * 3 + [asked]
+    for fields in ({}, {"response_format": Capital}):
+        [made] = answer(shown, **fields).tool_calls
+        assert made.function.parsed_arguments.city in ("Lima", "Quito")
+    assert "Paris" in answer(QUESTION).content
+    [bracket] = server.http.post("/tokenize", json={"prompt": "<"}).json()["tokens"]
+    assert answer(QUESTION, response_format=Capital, logit_bias={bracket: -100}).parsed.city == "Paris"
+
+
 def test_chat_log_probabilities_spell_the_answer(client):
     [choice] = client.chat.completions.create(**CHAT, max_tokens=4, logprobs=True, top_logprobs=3).choices
     assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content

@@ -1,4 +1,4 @@
-"""Shows how much of a handoff hides behind prefill, from the timeline that real workers log."""
+"""Shows how much of a handoff hides behind prefill, and what its checksums cost, from real workers' logs."""
 
 import argparse
 import random
@@ -14,7 +14,8 @@ from running import up
 
 CHUNKS, CHUNK, PAGE = 8, 512, 16
 TARGET = 1 / 3
-EVENT = re.compile(r"(prefill|decode)-0: (step|read|committed) from (\S+) to (\S+)")
+CHECKSUM_TARGET = 0.02
+EVENT = re.compile(r"(prefill|decode)-0: (step|read|checksum|committed) from (\S+) to (\S+)")
 Timeline = dict[str, list[tuple[float, float]]]
 
 
@@ -31,8 +32,11 @@ class Cluster:
             events.setdefault(f"{role} {event}", []).append((float(start), float(end)))
         return events
 
-    def measure(self, rng: random.Random) -> tuple[int, float, float]:
-        """Reads that ended before prefill did; the wait after it; and the time to move a whole prompt."""
+    def measure(self, rng: random.Random) -> tuple[int, float, float, float, float]:
+        """Reads that ended before prefill did; the wait after it; and the time to move a whole prompt.
+
+        Then the checksums' share, for a new prompt and for one that only the prefill worker has cached.
+        """
         fresh, cached = (rng.choices(range(1000, 9000), k=CHUNKS * CHUNK) for _ in range(2))
         events = self.timeline(fresh, 2)
         assert len(events["prefill step"]) == CHUNKS
@@ -41,8 +45,15 @@ class Cluster:
         wait = events["decode committed"][0][1] - prefilled
         # One token needs no decode worker. Asked again, prefill has the pages at once and decode has none.
         self.timeline(cached, 1)
-        reads = self.timeline([*cached, 1], 2)["decode read"]
-        return early, wait, max(end - start for start, end in reads)
+        again = self.timeline([*cached, 1], 2)
+        whole = max(end - start for start, end in again["decode read"])
+        return early, wait, whole, checksum_share(events), checksum_share(again)
+
+
+def checksum_share(events: Timeline) -> float:
+    """Of the time to the first decoded token. It counts both workers' sums, even those that prefill hides."""
+    spent = sum(end - start for role in ("prefill", "decode") for start, end in events[f"{role} checksum"])
+    return spent / (events["decode step"][0][1] - events["prefill step"][0][0])
 
 
 def run(backend: str, rounds: int) -> list[float]:
@@ -64,17 +75,21 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     table = Table("backend", "reads ended during prefill", "wait to commit, ms", "whole prompt, ms", "share")
+    table.add_column("checksums, of the time to the first decoded token")
+    table.add_column("if prefill has it all cached")
     met = True
     for backend in options.backend:
-        early, wait, whole = run(backend, options.rounds)
+        early, wait, whole, checksums, when_cached = run(backend, options.rounds)
         table.add_row(
             backend,
             f"{early:g} of {CHUNKS}",
             f"{wait * 1e3:.1f}",
             f"{whole * 1e3:.1f}",
             f"{wait / whole:.0%}",
+            f"{checksums:.2%}",
+            f"{when_cached:.1%}",
         )
-        met &= early == CHUNKS - 1 and wait < whole * TARGET
+        met &= early == CHUNKS - 1 and wait < whole * TARGET and checksums < CHECKSUM_TARGET
     Console().print(table)
     return 0 if met else 1
 

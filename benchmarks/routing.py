@@ -16,7 +16,8 @@ from common.hashing import short_names
 from common.messages import Holding, Job, Peer, Submit
 from common.settings import BalancerSettings
 from decode.role import DecodeRole
-from engine.core import Core, Identity
+from engine.core import Core
+from engine.intake import Identity
 from engine.roster import Capacity
 from engine.step import Outcome, Sample
 from kvbaton.plan.flags import GPUS

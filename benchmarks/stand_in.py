@@ -3,6 +3,7 @@
 import os
 import time
 
+from engine.checksums import Checker
 from engine.runner import Runner
 from engine.step import Outcome, Sample, Span
 from kvbaton.cli import main
@@ -21,5 +22,11 @@ def run(_: Runner, spans: list[Span], ahead: list[Span] | None = None) -> Outcom
     return Outcome([Sample(WORDS[span.tokens[-1] * 31 % len(WORDS)]) for span in spans if span.draws])
 
 
+async def parts(_: Checker, pages: list[int]) -> list[int]:
+    """Its steps write no KV, and give no checksums."""
+    return [0] * len(pages)
+
+
+Checker.parts = parts  # type: ignore[assignment]
 Runner.run = run  # type: ignore[assignment]
 main()

@@ -66,6 +66,11 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
         """What those tokens of a prompt add to the steps that they are in."""
         return (end - start) * self.prompt_token + attention_pairs(start, end) * self.attention_pair
 
+    def paced_tokens(self, step: float, pause: float, context: int) -> int:
+        """How many prompt tokens, with that much context, fit in `pause` beside streams that take `step`."""
+        # Once the streams alone take most of it, prompts get as long as they do.
+        return max(1, int(max(pause - step, step) / max(self.of_prompt(context - 1, context), 1e-9)))
+
     def of_pull(self, tokens: int) -> float:
         return self.pull + tokens * self.pulled_token
 

@@ -21,18 +21,49 @@ import zmq
 import zmq.asyncio
 from zmq.utils import z85
 
-from common.messages import PROTOCOL
+from common.messages import PROTOCOL, Submit, Unreadable
 from common.secret import key
 from common.serving import race
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 64 << 20
+ENCRYPTION_BYTES = 64  # no less than CURVE adds to a message
 MAX_TOGETHER = 8
 MAX_SOCKETS = 16384
 COMPLAIN_EVERY_S = 10.0
 VERSION = bytes([PROTOCOL])
 _encode = msgspec.msgpack.Encoder().encode
+
+
+class _JobOutline(msgspec.Struct, array_like=True):
+    id: str
+
+
+class _SubmitOutline(msgspec.Struct, array_like=True, tag="Submit"):
+    """As much of a Submit as it takes to answer it."""
+
+    job: _JobOutline
+    attempt: int
+    output: Any = None
+    hand_off: Any = None
+    source: Any = None
+    family: dict[str, Any] = {}
+
+
+def _frame(message: msgspec.Struct) -> bytes:
+    """Whoever sends a Submit waits for an answer, so one that cannot go is replaced by the reason."""
+    if not isinstance(message, Submit):
+        return VERSION + _encode(message)
+    try:
+        frame = VERSION + _encode(message)
+    except (OverflowError, TypeError, ValueError) as error:
+        reason = f"the request cannot be encoded for a worker: {error}"
+    else:
+        if len(frame) <= MAX_MESSAGE_BYTES - ENCRYPTION_BYTES:  # or the worker would hang up on all requests
+            return frame
+        reason = f"the request takes {len(frame):,} bytes, and a worker accepts {MAX_MESSAGE_BYTES:,}"
+    return _frame(Unreadable(list(message.requests), message.attempt, reason))
 
 
 def _key_pair(secret: str, end: str) -> tuple[bytes, bytes]:
@@ -59,11 +90,22 @@ class _Socket:
     def _decode(self, frame: bytes) -> Any:
         with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
             if frame[:1] == VERSION:
-                return self._decoder.decode(memoryview(frame)[1:])
+                return self._parse(memoryview(frame)[1:])
         if time.monotonic() - self._complained > COMPLAIN_EVERY_S:
             self._complained = time.monotonic()
             log.warning("ignoring control messages that are not of protocol %d", PROTOCOL)
         return None
+
+    def _parse(self, body: memoryview) -> Any:
+        try:
+            return self._decoder.decode(body)
+        except msgspec.ValidationError as error:
+            submit = msgspec.msgpack.decode(body, type=_SubmitOutline)
+            reason = f"a worker cannot decode the request: {error}"
+            # Through the decoder, which refuses it unless this end takes Submits.
+            return self._decoder.decode(
+                _encode(Unreadable(list(submit.family) or [submit.job.id], submit.attempt, reason))
+            )
 
     def close(self) -> None:
         self._socket.close()
@@ -92,7 +134,7 @@ class Listener(_Socket):
 
     def send(self, link: bytes, message: msgspec.Struct) -> bool:
         """False if that peer's connection has ended."""
-        sending = self._socket.send_multipart([link, VERSION + _encode(message)], zmq.DONTWAIT)
+        sending = self._socket.send_multipart([link, _frame(message)], zmq.DONTWAIT)
         return asyncio.ensure_future(sending).exception() is None
 
     async def serve(self, deliver: Callable[[bytes, Any], None]) -> None:
@@ -120,12 +162,21 @@ class Listener(_Socket):
 class Link(_Socket):
     """A connection to one worker."""
 
-    def __init__(self, address: str, incoming: Any, secret: str | None, frozen_after: float = 0) -> None:
+    def __init__(
+        self,
+        address: str,
+        incoming: Any,
+        secret: str | None,
+        frozen_after: float = 0,
+        *,
+        limited: bool = True,
+    ) -> None:
         """Raises ConnectionError for a bad address, or when out of descriptors."""
         try:
             with contextlib.ExitStack() as undo:
                 super().__init__(zmq.asyncio.Context.instance(), zmq.DEALER, incoming, frozen_after)
                 undo.callback(self._socket.close)
+                self._socket.maxmsgsize = MAX_MESSAGE_BYTES if limited else -1
                 if secret:
                     self._socket.curve_serverkey = _key_pair(secret, "server")[0]
                     self._socket.curve_publickey, self._socket.curve_secretkey = _key_pair(secret, "client")
@@ -138,7 +189,7 @@ class Link(_Socket):
 
     def send(self, message: msgspec.Struct) -> None:
         # After a refused handshake this fails, and `broken` has the news.
-        asyncio.ensure_future(self._socket.send(VERSION + _encode(message), zmq.DONTWAIT)).exception()
+        asyncio.ensure_future(self._socket.send(_frame(message), zmq.DONTWAIT)).exception()
 
     async def serve(self, deliver: Callable[[Any], None]) -> None:
         while True:

@@ -8,13 +8,14 @@ from msgspec import Meta, Struct
 
 from common.costs import Costs
 
-PROTOCOL = 1
+PROTOCOL = 2
 PING_EVERY_S = 0.5
 MAX_CHOICES = 128
 MAX_TOP_SCORES = 20
 
 RoleName = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
+Fault = Literal["invalid_grammar", "invalid_request"]
 Natural = Annotated[int, Meta(ge=0)]
 Choice = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
 
@@ -118,6 +119,7 @@ class WorkerInfo(Struct, frozen=True):
     kernels: str
     paths: list[str]  # the transports that it has open, best first
     networks: frozenset[str]  # it can pull only from a worker that has one of these
+    dummy: bool = False  # its weights are random
 
     @property
     def max_tokens(self) -> int:
@@ -145,6 +147,7 @@ class Counters(Struct):
     kv_bytes_received: int = 0
     preemptions: int = 0
     reads_failed: int = 0
+    checksum_failures: int = 0  # pages that it pulled, and found wrong
     prompt_tokens_borrowed: int = 0
     context_tokens: int = 0  # the length of the sequence, for each token generated
     busy_seconds: float = 0.0
@@ -166,6 +169,13 @@ class Loan(Struct, frozen=True, array_like=True):
     patience: Annotated[float, Meta(ge=0, le=60)]  # seconds, after which computing is quicker than waiting
 
 
+class Pace(Struct, frozen=True, array_like=True):
+    """What a worker cuts prompts to, in a step that has streams too."""
+
+    pause: Annotated[float, Meta(ge=0)]  # the longest that such a step should take
+    costs: Costs  # its own, filled in from its peers': it may never have timed a prompt
+
+
 class Message(Struct, tag=True, array_like=True, frozen=True):
     pass
 
@@ -181,6 +191,7 @@ class Ping(Message, frozen=True):
     indexes: bool = False  # it wants to hear what the worker's cache holds
     candidate: str = ""  # its name, if it offers to decide on roles
     needs_holds: bool = False  # so `done_with` lets the worker change its role, but not exit
+    pace: Pace | None = None
 
 
 class Submit(Message, frozen=True):
@@ -193,13 +204,27 @@ class Submit(Message, frozen=True):
     # their first tokens. The job itself is run only if it is listed.
     family: dict[str, Choice] = {}
     loan: Loan | None = None
-    chunk: Annotated[int, Meta(ge=1)] | None = None  # the most of its prompt in a step that has streams too
     spare_from: Natural | None = None  # its pair will cache the pages from this one on, so evict them first
+    flushed: bool = False  # the source's pages date from before a flush, so do not cache them
+    # Keep the prompt under this name until a DropPrompt. A job with an empty prompt means the one kept.
+    prompt_name: str = ""
 
     @property
     def requests(self) -> dict[str, int]:
         """Each that it stands for, and which of the first tokens is that one's."""
         return dict(self.family) or {self.job.id: 0}
+
+
+class Unreadable(Message, frozen=True):
+    """It takes the place of a Submit that cannot be encoded, sent or decoded, so that its requests fail."""
+
+    requests: list[str]
+    attempt: int
+    reason: str
+
+
+class DropPrompt(Message, frozen=True):
+    name: str
 
 
 class Cancel(Message, frozen=True):
@@ -209,7 +234,7 @@ class Cancel(Message, frozen=True):
 
 
 class Flush(Message, frozen=True):
-    """Empty the prefix cache."""
+    """Empty the prefix cache, and cache nothing that has been computed so far."""
 
 
 class Move(Message, frozen=True):
@@ -241,6 +266,7 @@ class Status(Message, frozen=True):
     decider: str = ""  # the candidate that it would have decide on roles
     costs: Costs = Costs()
     paths: dict[str, str] = {}  # what really carries its reads, by source
+    failing: frozenset[str] = frozenset()  # sources that its pulls keep failing from, and that need a rest
 
 
 class Holding(Message, frozen=True):
@@ -249,6 +275,14 @@ class Holding(Message, frozen=True):
     added: list[int]
     evicted: list[int]
     anew: bool = False  # forget all that it said before
+
+
+class Flushed(Message, frozen=True):
+    """The answer to a Flush."""
+
+
+class PromptsDropped(Message, frozen=True):
+    """It took the load balancer for gone, and keeps none of its prompts."""
 
 
 class Admitted(Message, frozen=True):
@@ -297,8 +331,8 @@ class Failed(Message, frozen=True):
     request: str
     attempt: int
     reason: str
-    final: bool = False  # the request is at fault, so another attempt would end alike
+    fault: Fault | None = None  # if it is the request's, so that another attempt would end alike
 
 
-ToWorker = Ping | Submit | Cancel | Move | Flush | Become
-FromWorker = Status | Holding | Admitted | Moving | Scored | Tokens | Failed
+ToWorker = Ping | Submit | Unreadable | DropPrompt | Cancel | Move | Flush | Become
+FromWorker = Status | Holding | Flushed | PromptsDropped | Admitted | Moving | Scored | Tokens | Failed

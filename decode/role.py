@@ -20,12 +20,14 @@ class DecodeRole:
         _make_room(roster)
         admitted = _admit(roster)
         # Single tokens go first, where kernels expect them, and no prompt can crowd them out.
-        work = {each: 1 for each in roster.running if len(each.tokens) - each.computed == 1}
+        work = {each: 1 for each in roster.running if each.length - each.computed == 1}
         if len(work) < len(roster.running):
             prompts = [each for each in roster.running if each not in work]
             budget = roster.capacity.chunk_size
-            if work:
-                budget = min(budget, prompts[0].chunk or budget)
+            if work and (pace := roster.pace):
+                step = pace.costs.of_streams(len(work), sum(each.length for each in work))
+                context = max(min(each.length, each.computed + budget) for each in prompts)
+                budget = min(budget, pace.costs.paced_tokens(step, pace.pause, context))
             for sequence in prompts:
                 if budget:
                     work[sequence] = min(sequence.pending, budget)
@@ -36,7 +38,7 @@ class DecodeRole:
 def _make_room(roster: Roster) -> None:
     """When pages run out the newest stream gives way, so the oldest always finishes."""
     page = roster.capacity.page_size
-    for sequence in [each for each in roster.running if len(each.tokens) > len(each.pages) * page]:
+    for sequence in [each for each in roster.running if each.length > len(each.pages) * page]:
         while sequence.state is State.RUNNING and not roster.grow(sequence):
             roster.preempt(next(reversed(roster.running)))
 
@@ -53,7 +55,7 @@ def _admit(roster: Roster) -> list[Sequence]:
         if not sequence.needs_pull and backlog >= roster.capacity.chunk_size:
             break
         # Room for its first token, and a page more for each stream that is here already.
-        if not roster.admit(sequence, len(sequence.tokens) + 1, spare=active):
+        if not roster.admit(sequence, sequence.length + 1, spare=active):
             break
         admitted.append(sequence)
         backlog += 0 if sequence.needs_pull else sequence.pending

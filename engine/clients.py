@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from common.hashing import short_name
-from common.messages import FromWorker, Holding, Ping, RoleName, ToWorker
+from common.messages import FromWorker, Holding, Pace, Ping, RoleName, ToWorker
 from engine.pages import PagePool
 
 CLIENT_SILENCE_S = 10.0
@@ -25,6 +25,12 @@ class Clients:
         self.needing_holds: set[bytes] = set()
         self._indexing: dict[bytes, None] = {}  # those that are told of its pages
         self._candidates: dict[bytes, str] = {}
+        self._paces: dict[bytes, Pace] = {}
+
+    @property
+    def pace(self) -> Pace | None:
+        """The strictest, since all their streams share each step."""
+        return min(self._paces.values(), key=lambda pace: pace.pause, default=None)
 
     @property
     def decider(self) -> str:
@@ -40,11 +46,13 @@ class Clients:
             (self.needing_holds.add if message.needs_holds else self.needing_holds.discard)(link)
             if message.candidate:
                 self._candidates[link] = message.candidate
+            if message.pace:
+                self._paces[link] = message.pace
 
     def forget(self, link: bytes) -> None:
         self.keeping.discard(link)
         self.needing_holds.discard(link)
-        for each in (self.heard, self._indexing, self._candidates):
+        for each in (self.heard, self._indexing, self._candidates, self._paces):
             each.pop(link, None)
 
     def silent(self, now: float) -> list[bytes]:

@@ -6,65 +6,52 @@ A role decides what each step runs. The core does the rest of a sequence's life,
 from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
-from typing import NamedTuple
 
 from common.messages import (
     Admitted,
     Become,
     Cancel,
     Counters,
+    DropPrompt,
     Failed,
+    Fault,
     Flush,
-    Job,
+    Flushed,
     Move,
     Moving,
-    Others,
     Ping,
+    PromptsDropped,
     RoleName,
-    Score,
-    Scored,
     Status,
     Submit,
     Token,
     Tokens,
     ToWorker,
-)
+    Unreadable,
+)  # fmt: skip
+from engine.actions import Action, Compile, Entered
 from engine.clients import Clients, Tell
+from engine.intake import Identity, Intake
 from engine.loans import Loans
 from engine.roster import Capacity, Role, Roster
-from engine.sequence import Phase, Sequence, State, sequence_key
+from engine.sequence import UNCACHED, Phase, Sequence, State, sequence_key
 from engine.step import Outcome, Sample, Span
-from kvtransfer.holds import Expose, HoldAction, HoldEnded, Holds, Reply
+from kvtransfer.holds import HoldAction, HoldEnded, Holds
 from kvtransfer.protocol import Borrow, Limits, Release, ToReceiver, ToSource
-from kvtransfer.pulls import Ask, Borrowed, Cleared, Commit, PullAction, PullFailed, Pulls, Quarantine, Read
+from kvtransfer.pulls import (
+    BAD_CHECKSUM,
+    Borrowed,
+    Cleared,
+    Commit,
+    Corrupted,
+    PullAction,
+    PullFailed,
+    Pulls,
+    Quarantine,
+    Read,
+)  # fmt: skip
 
 PATIENCE_S = 2.0  # how long a sequence waits for a pull of its pages that is not its own
-
-
-class Identity(NamedTuple):
-    worker: str
-    fingerprint: str
-    vocab_size: int
-    page_bytes: int
-
-
-class Entered(NamedTuple):
-    """For metrics, traces and logs: a sequence's phase has changed. None is its end."""
-
-    key: str
-    job: Job
-    attempt: int
-    phase: Phase | None
-    error: str | None = None
-
-
-class Compile(NamedTuple):
-    """Compile its grammar, away from the steps, and then call `compiled`."""
-
-    sequence: Sequence
-
-
-Action = Tell | Reply | Ask | Read | Expose | Entered | Compile
 
 
 class Core:
@@ -75,6 +62,7 @@ class Core:
         self.role = self._roles[role]
         self.counters = Counters()
         self.roster = Roster(capacity, self.counters)
+        self.intake = Intake(identity, capacity)
         self.holds, self.pulls = Holds(limits), Pulls(limits)
         self.loans = Loans(identity.worker, self.roster, self.holds, self.pulls)
         self.step: dict[Sequence, int] = {}  # what the device is working on
@@ -82,6 +70,7 @@ class Core:
         self._step_began = 0.0
         self._clients = Clients(self.roster.pool)
         self._actions: list[Action] = []
+        self.failing = frozenset[str]()  # sources, as load balancers were last told
         self.draining = False  # to exit
         self.becoming: RoleName | None = None  # it drains to take this role
 
@@ -91,17 +80,10 @@ class Core:
 
     def status(self, link: bytes = b"") -> Status:
         roster = self.roster
-        waiting = [*roster.preparing, *roster.waiting, *roster.pulling]
-        theirs = [each for each in roster.sequences.values() if each.client != link]
-        others = Others(
-            sum(each.client != link for each in waiting),
-            len(theirs),
-            sum(len(each.tokens) for each in theirs),
-            sum(each.unread for each in theirs),
-        )
         return Status(
-            len(roster.running), len(waiting), roster.pool.counts(), copy(self.counters), self.role.name,
-            self.draining or bool(self.becoming), self.becoming, others, self._clients.decider,
+            len(roster.running), len(roster.unstarted()), roster.pool.counts(), copy(self.counters),
+            self.role.name, self.draining or bool(self.becoming), self.becoming, roster.besides(link),
+            self._clients.decider, failing=self.failing,
         )  # fmt: skip
 
     def drained(self) -> bool:
@@ -120,6 +102,7 @@ class Core:
         self._clients.hear(link, message, self.role.name, now)
         match message:
             case Ping(indexes=indexes):
+                self.roster.pace = self._clients.pace
                 self._change_role_if_drained()
                 self._actions.append(Tell(link, self.status(link)))
                 self._actions += self._clients.subscribe(link) if indexes else []
@@ -128,9 +111,14 @@ class Core:
                 self._announce()
             case Submit():
                 self._submit(link, message, now)
+            case Unreadable(requests, attempt, reason):
+                self._refuse(link, requests, attempt, reason, "invalid_request")
+            case DropPrompt(name):
+                self.intake.drop(link, name)
             case Flush():
                 self.roster.pool.flush()
-                self._actions += self._clients.publish()
+                self.holds.flush()
+                self._actions += [*self._clients.publish(), Tell(link, Flushed())]
             case Cancel(request, attempt, head):
                 if sequence := self._find(request, attempt) or self._find(head, attempt):
                     sequence.wanted.pop(request, None)
@@ -144,15 +132,18 @@ class Core:
             return
         sequence.history.grammar = grammar
         if error:
-            self._fail(sequence, f"the grammar cannot be used: {error}", final=True)
+            self._fail(sequence, f"the grammar cannot be used: {error}", "invalid_grammar")
         else:
             self.roster.move(sequence, State.WAITING)
 
     def refuse(self, link: bytes, submit: Submit, reason: str) -> None:
-        self._actions += [Tell(link, Failed(each, submit.attempt, reason)) for each in submit.requests]
+        self.intake.keep(link, submit)
+        self._refuse(link, submit.requests, submit.attempt, reason)
 
     def balancer_lost(self, link: bytes) -> None:
         self._clients.forget(link)
+        if self.intake.kept.pop(link, None):
+            self._actions.append(Tell(link, PromptsDropped()))
         for sequence in [each for each in self.roster.sequences.values() if each.client == link]:
             self._fail(sequence, "the load balancer is gone, or fell silent")
 
@@ -166,18 +157,20 @@ class Core:
             self._follow_holds(self.holds.receive(link, message, now))
 
     def from_source(self, message: ToReceiver, now: float) -> None:
-        self._follow_pulls(self.pulls.receive(message, now))
+        self._pulled(self.pulls.receive(message, now), now)
 
-    def read_ended(self, read: Read, error: str | None, now: float) -> None:
-        if error is None:
-            self.counters.kv_bytes_received += len(read.local) * self.identity.page_bytes
-        else:
+    def read_ended(self, read: Read, result: list[list[int]] | str, now: float) -> None:
+        """`result` is an error, or the checksums of what has landed: a list for each copy of the heads."""
+        if isinstance(result, str):
             self.counters.reads_failed += 1
-        self._follow_pulls(self.pulls.read_ended(read.id, error, now))
+        else:
+            self.counters.kv_bytes_received += len(read.local) * self.identity.page_bytes
+            self.roster.pool.record(zip(read.local, read.checksums, strict=True))
+        self._pulled(self.pulls.read_ended(read.id, result, now), now)
 
     def tick(self, now: float) -> None:
         self._follow_holds(self.holds.tick(now))
-        self._follow_pulls(self.pulls.tick(now))
+        self._pulled(self.pulls.tick(now), now)
         for link in self._clients.silent(now):
             self.balancer_lost(link)
         self._change_role_if_drained()
@@ -189,7 +182,7 @@ class Core:
         if stuck := self.pulls.stuck_pages(now):
             # Those pages may never come back, and all the queue would wait behind a sequence that needs them.
             room = (self.roster.capacity.pages - stuck) * self.roster.capacity.page_size
-            for sequence in [each for each in self.roster.waiting if len(each.tokens) >= room]:
+            for sequence in [each for each in self.roster.waiting if each.length >= room]:
                 self._fail(sequence, "it does not fit beside the pages that are stuck in quarantine")
 
     # Steps
@@ -226,7 +219,7 @@ class Core:
             # Only in the step that ends it here, so that it cannot be preempted under a hold.
             if sequence.asked_to_move and not sequence.hand_off and count == sequence.pending:
                 sequence.hand_off = True
-                self.holds.open(sequence.key, now)
+                self.holds.open(sequence.key, now, flushed=not self.roster.caches(sequence))
                 self._actions.append(Tell(sequence.client, Moving(sequence.job.id, sequence.attempt)))
         return work
 
@@ -235,14 +228,17 @@ class Core:
         step, self.step, self.ahead = self.step, self.ahead, {}
         self.counters.busy_seconds += now - self._step_began
         self._step_began = now
+        self.roster.pool.record(outcome.checksums.items())
         drawn, scores = 0, iter(outcome.scores)
         tokens: defaultdict[bytes, list[Token]] = defaultdict(list)
         for sequence, count in step.items():
-            pending = len(sequence.tokens) - sequence.computed  # none, if it ran on past its end
+            pending = sequence.length - sequence.computed  # none, if it ran on past its end
             width = sequence.width if count >= pending else 0
             samples = outcome.samples[drawn : (drawn := drawn + width)]
             if sequence.to_score and (scored := sequence.scored_by(count)):
-                self._score(sequence, scored, next(scores))
+                self._actions += [
+                    Tell(sequence.client, each) for each in sequence.score(scored, next(scores))
+                ]
             if (in_prompt := len(sequence.job.prompt) - sequence.computed) > 0:
                 self.counters.prompt_tokens_computed += min(count, in_prompt)
             if pending:
@@ -250,13 +246,13 @@ class Core:
             if sequence.state is State.ENDED:
                 self._free(sequence)
             elif samples and samples[0].error:
-                self._fail(sequence, f"the grammar cannot go on: {samples[0].error}", final=True)
+                self._fail(sequence, f"the grammar cannot go on: {samples[0].error}", "invalid_grammar")
             elif samples and sequence.phase == "decode" and not sequence.hand_off:
                 tokens[sequence.client].append(self._stream(sequence, samples[0]))
             elif samples:
                 tokens[sequence.client] += self._emit(sequence, samples, now)
             elif sequence.hand_off:
-                self._offer(sequence, now)
+                self._offer(sequence, None, now)
         self._actions += [Tell(link, Tokens(batch)) for link, batch in tokens.items()]
 
     # Draining
@@ -287,72 +283,54 @@ class Core:
             self._actions.append(Entered(sequence.key, sequence.job, sequence.attempt, phase, error))
 
     def _submit(self, link: bytes, submit: Submit, now: float) -> None:
-        job = submit.job
-        if not job.prompt or len(submit.output) >= job.max_tokens:
-            refusal: str | None = "there is nothing to read or nothing to write"
-        elif not self._knows(job.prompt, submit.output, job.sampling.logit_bias):
-            refusal = "a token is outside the vocabulary"
-        else:
-            refusal = self.role.refusal(submit, self.roster.capacity)
-        if refusal:
-            self.refuse(link, submit, refusal)
+        sequence = self.intake.accept(link, submit, self.role)
+        if isinstance(sequence, str):
+            self._refuse(link, submit.requests, submit.attempt, sequence)
             return
-        sequence = self._sequence(link, submit)
         if sequence.key in self.roster.sequences:
             return
-        self.roster.add(sequence, State.PREPARING if job.grammar else State.WAITING)
+        sequence.era = UNCACHED if submit.flushed else self.roster.pool.era
+        self.roster.add(sequence, State.PREPARING if submit.job.grammar else State.WAITING)
         self._enter(sequence, "queue")
-        if job.grammar:
+        if submit.job.grammar:
             self._actions.append(Compile(sequence))
         sequence.patient_until = now + PATIENCE_S
         if submit.source:
-            size = self.roster.pages_for(len(sequence.tokens))
+            size = self.roster.pages_for(sequence.length)
             self._follow_pulls(self.pulls.claim(sequence.key, submit.source.id, size, now))
         elif submit.loan:
             sequence.patient_until += submit.loan.patience
             self.loans.wish(sequence, submit.loan.lender.id)
             self._follow_pulls(self.loans.begin(now))
 
-    def _knows(self, *tokens: Iterable[int]) -> bool:
-        named = set[int]().union(*tokens)
-        return min(named) >= 0 and max(named) < self.identity.vocab_size
-
-    def _sequence(self, link: bytes, submit: Submit) -> Sequence:
-        return Sequence(submit, link, self.identity.fingerprint, self.roster.capacity.page_size)
+    def _refuse(
+        self, link: bytes, requests: Iterable[str], attempt: int, reason: str, fault: Fault | None = None
+    ) -> None:
+        self._actions += [Tell(link, Failed(each, attempt, reason, fault)) for each in requests]
 
     def _begin(self, sequence: Sequence, now: float) -> None:
         """It has just been given its pages."""
         if sequence.phase == "queue":  # else it was preempted, which its phase includes
             self._enter(sequence, "transfer" if sequence.needs_pull else "prefill")
         if sequence.needs_pull:
-            local = sequence.pages[: self.roster.pages_for(len(sequence.tokens))].tolist()
+            local = sequence.pages[: self.roster.pages_for(sequence.length)].tolist()
             self._follow_pulls(self.pulls.start(sequence.key, local, sequence.named, now))
             return
         if sequence.hand_off:
             self.holds.open(sequence.key, now)
-            self._offer(sequence, now)
-        for request in sequence.wanted:
-            self._actions.append(
-                Tell(sequence.client, Admitted(request, sequence.attempt, sequence.computed))
-            )
-
-    def _score(self, sequence: Sequence, tokens: range, scores: list[Score]) -> None:
-        sequence.to_score = sequence.to_score[len(tokens) :]
-        # To each of a family: the load balancer may have withdrawn any one of them by now.
-        for request in sequence.wanted:
-            self._actions.append(
-                Tell(sequence.client, Scored(request, sequence.attempt, tokens.start, scores))
-            )
+            self._offer(sequence, None, now)
+        admitted = [Admitted(request, sequence.attempt, sequence.computed) for request in sequence.wanted]
+        self._actions += [Tell(sequence.client, each) for each in admitted]
 
     def _stream(self, sequence: Sequence, sample: Sample) -> Token:
         """What `_emit` comes to for a stream under way."""
-        job, length, finish = sequence.job, len(sequence.tokens), sequence.finish(sample.token)
+        job, length, finish = sequence.job, sequence.length, sequence.finish(sample.token)
         self.counters.tokens_generated += 1
         self.counters.context_tokens += length
         if finish:
             self._end(sequence)
         else:
-            sequence.tokens.append(sample.token)
+            sequence.append(sample.token)
         position = length - len(job.prompt)
         return Token(job.id, sequence.attempt, job.choice, position, sample.token, finish, sample.score)
 
@@ -363,15 +341,14 @@ class Core:
             finish = sequence.finish(token)
             tokens.append(Token(request, sequence.attempt, choice, sequence.generated, token, finish, score))
         self.counters.tokens_generated += len(tokens)
-        self.counters.context_tokens += len(sequence.tokens) * len(tokens)
+        self.counters.context_tokens += sequence.length * len(tokens)
         sampled = [sample.token for sample in samples]
         if sequence.hand_off:
             # Even if the answer is over: to find the hold gone would look to decode like a failure.
             self.roster.move(sequence, State.HELD)
             self._enter(sequence, None)
             self._actions += self._clients.publish()
-            pages = sequence.pages[: self.roster.pages_for(sequence.computed)].tolist()
-            self._follow_holds(self.holds.offer(sequence.key, pages, sampled, now))
+            self._offer(sequence, sampled, now)
         else:
             self._go_on(sequence, sampled)
         return tokens
@@ -382,7 +359,7 @@ class Core:
         elif sequence.finish(sampled[0]):
             self._end(sequence)
         else:
-            sequence.tokens.append(sampled[0])
+            sequence.append(sampled[0])
             self._enter(sequence, "decode")
 
     def _split(self, family: Sequence, sampled: list[int]) -> None:
@@ -391,31 +368,31 @@ class Core:
         heirs = [family.heir(request, token) for request, token in firsts.items() if not family.finish(token)]
         heirs = [each for each in heirs if roster.sequences.get(each.key, family) is family]
         room = roster.capacity.max_running - len(roster.running) - len(roster.pulling) + 1
-        for heir in heirs[:room]:
-            roster.bequeath(family, heir)
+        roster.bequeath(family, heirs[:room])
         self._end(family)
         for place, heir in enumerate(heirs):
             roster.add(heir, State.RUNNING if place < room else State.WAITING)
             self._enter(heir, "decode")
 
-    def _offer(self, sequence: Sequence, now: float) -> None:
-        full = sequence.pages[: sequence.named].tolist()
-        self._follow_holds(self.holds.offer(sequence.key, full, None, now))
+    def _offer(self, sequence: Sequence, sampled: list[int] | None, now: float) -> None:
+        ready = sequence.named if sampled is None else self.roster.pages_for(sequence.computed)
+        pages = sequence.pages[:ready].tolist()
+        checksums = self.roster.pool.checksums_of(pages)
+        self._follow_holds(self.holds.offer(sequence.key, pages, checksums, sampled, now))
 
-    def _commit(self, sequence: Sequence, sampled: list[int]) -> None:
+    def _commit(self, sequence: Sequence, sampled: list[int], flushed: bool) -> None:
         if len(sampled) < sequence.width or not all(0 <= each < self.identity.vocab_size for each in sampled):
             self._fail(sequence, "the source sent no valid first token")
             return
-        sequence.needs_pull = False
-        self.roster.advance(sequence, len(sequence.tokens))
+        sequence.needs_pull, sequence.era = False, UNCACHED if flushed else sequence.era
+        self.roster.advance(sequence, sequence.length)
         self.roster.move(sequence, State.RUNNING)
         self._go_on(sequence, sampled)
 
-    def _fail(self, sequence: Sequence, reason: str, *, final: bool = False) -> None:
-        self._enter(sequence, None, "its grammar failed" if final else reason)  # the reason may quote it
+    def _fail(self, sequence: Sequence, reason: str, fault: Fault | None = None) -> None:
+        self._enter(sequence, None, "its grammar failed" if fault else reason)  # the reason may quote it
         self._end(sequence)
-        for request in sequence.wanted:
-            self._actions.append(Tell(sequence.client, Failed(request, sequence.attempt, reason, final)))
+        self._refuse(sequence.client, sequence.wanted, sequence.attempt, reason, fault)
 
     def _end(self, sequence: Sequence) -> None:
         self._enter(sequence, None)
@@ -436,18 +413,31 @@ class Core:
         for action in actions:
             if not isinstance(action, HoldEnded):
                 self._actions.append(action)
-            elif action.hold in self.loans.lent:
+                continue
+            if action.spoiled:
+                self.roster.distrust(action.spoiled)
+            if action.hold in self.loans.lent:
                 self.loans.returned(action.hold)
             elif (sequence := self.roster.sequences[action.hold]).state is State.HELD:
                 self._end(sequence)
             else:
-                self._fail(sequence, "the decode worker is gone")
+                self._fail(sequence, BAD_CHECKSUM if action.spoiled else "the decode worker is gone")
+
+    def _pulled(self, actions: list[PullAction], now: float) -> None:
+        # First, so that a load balancer knows of a failing source before it hears of the failure.
+        if (failing := self.pulls.failing(now)) != self.failing:
+            self.failing = failing
+            self._announce()
+        self._follow_pulls(actions)
 
     def _follow_pulls(self, actions: list[PullAction]) -> None:
         for action in actions:
             match action:
-                case Commit(hold, trailer):
-                    self._commit(self.roster.sequences[hold], trailer)
+                case Commit(hold, trailer, flushed):
+                    self._commit(self.roster.sequences[hold], trailer, flushed)
+                case Corrupted(_, pages):
+                    self.counters.checksum_failures += pages
+                    self._actions.append(action)
                 case Borrowed(hold, pages):
                     self.loans.settle(hold, pages)
                 case PullFailed(hold, reason):

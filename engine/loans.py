@@ -42,7 +42,8 @@ class Loans:
         pages = self.lent[key] = pool.find(borrow.names[: pool.total])
         pool.reserve(pages, 0)
         self._holds.open(key, now)
-        return self._holds.offer(key, pages, [], now) + self._holds.receive(link, Claim(key, 0), now)
+        offered = self._holds.offer(key, pages, pool.checksums_of(pages), [], now)
+        return offered + self._holds.receive(link, Claim(key, 0), now)
 
     def returned(self, hold: str) -> None:
         self._roster.pool.release(self.lent.pop(hold))
@@ -66,6 +67,7 @@ class Loans:
     def settle(self, hold: str, arrived: int) -> None:
         """Its pull is over, and that many pages are known to be right."""
         (sequence, pages, first), pool = self.borrowed.pop(hold), self._roster.pool
+        arrived = arrived if self._roster.caches(sequence) else 0
         for index in range(first, first + arrived):
             pool.name(pages[index], sequence.page_name(index))
         pool.release(pages)

@@ -19,8 +19,9 @@ from common.links import Listener
 from common.messages import Describe, Description, Loan, Peer, Status, Submit, ToWorker, WorkerInfo
 from common.serving import Background, race
 from common.settings import WorkerSettings
+from engine.actions import Compile, Entered
 from engine.clients import Tell
-from engine.core import Compile, Core, Entered
+from engine.core import Core
 from engine.meter import Meter, shape_of
 from engine.mover import Mover
 from engine.parallel.leader import Followers
@@ -30,9 +31,10 @@ from engine.sequence import Sequence, State
 from engine.sources import Sources
 from engine.step import Outcome, Span
 from engine.telemetry import Telemetry
+from engine.timeline import trace
 from kvtransfer.holds import Expose, Reply
 from kvtransfer.protocol import Borrow, Claim, Closed, Release, ToReceiver, ToSource
-from kvtransfer.pulls import Ask, Read
+from kvtransfer.pulls import Ask, Corrupted, Read
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +124,7 @@ class StepLoop:
         started = monotonic()
         outcome = self._ranks.runner.run(spans, ahead)
         self._telemetry.steps.observe(monotonic() - started)
-        _trace("step", started, sequences=len(spans))
+        trace("step", started, sequences=len(spans))
         return outcome
 
     async def _ticks(self) -> None:
@@ -178,17 +180,16 @@ class StepLoop:
     def _from_source(self, message: ToReceiver) -> None:
         self._core.from_source(message, monotonic())
         if isinstance(message, Closed) and message.unbroken:
-            _trace("committed", monotonic())
+            trace("committed", monotonic())
         self._react()
 
     async def _read(self, read: Read) -> None:
         started, connected = monotonic(), read.source in self._sources.paths
-        reads = await self._sources.read(read)
-        _trace("read", started, pages=len(read.local))
-        error = next((each.error for each in reads if each.error), None)
-        if connected and not error:
+        reads, result = await self._sources.read(read)
+        trace("read", started, pages=len(read.local))
+        if connected and not isinstance(result, str):
             self._meter.pulled(len(read.local) * self._info.fingerprint.page_size, monotonic() - started)
-        self._core.read_ended(read, error, monotonic())
+        self._core.read_ended(read, result, monotonic())
         self._react()
         self._telemetry.carried(reads)
 
@@ -216,6 +217,7 @@ class StepLoop:
                     if isinstance(message, Status):
                         message = replace(message, paths=self._sources.paths, costs=self._meter.costs())
                         self._telemetry.serves_as(message.role)
+                        self._telemetry.avoids(message.failing)
                     if not self._control.send(link, message):
                         gone.add(link)
                 case Reply(link, reply):
@@ -227,6 +229,8 @@ class StepLoop:
                 case Expose(pages, change):
                     self._ranks.mover.expose(pages, change)
                     self._ranks.followers.tell(Exposed(pages, change))
+                case Corrupted():
+                    self._sources.corrupted(action)
                 case Compile(sequence):
                     self._tasks.start(self._compile(sequence))
                 case Entered():
@@ -234,8 +238,3 @@ class StepLoop:
         for link in gone:
             self._core.balancer_lost(link)
             self._react()
-
-
-def _trace(event: str, started: float, **details: int) -> None:
-    """A timeline under --log-level debug. The processes of one machine share this clock."""
-    log.debug("%s from %.6f to %.6f %s", event, started, monotonic(), details or "")

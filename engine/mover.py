@@ -4,9 +4,11 @@ import asyncio
 import threading
 
 from common.settings import WorkerSettings
+from engine.checksums import Checker
+from engine.kernels.choose import choose_kernels
 from engine.layout import HeadRun
 from engine.loading import Loaded
-from engine.parallel.messages import Carried, Fetch
+from engine.parallel.messages import Carried, Fetch, Fetched
 from engine.parallel.shard import Shard, divides_kv
 from engine.transports import open_transport
 from kvtransfer import Piece, TransferError, pieces
@@ -21,20 +23,31 @@ class Mover:
         self._page_bytes = loaded.layout.per_rank(shard.size).page_bytes
         self._holds = [0] * loaded.capacity.pages  # how many offer each page
         self._changed = threading.Condition()
+        model, pool = loaded.runner.model, loaded.runner.pool
+        # On one thread: a second team of them would take the cores from the steps.
+        kernels = choose_kernels(model.kernels.name, pool.device, model.dtype, threads=1)
+        self._checker = Checker(kernels, pool, shard, loaded.layout.kv_heads)
+        self.kv_heads = loaded.layout.kv_heads
         self.transport = open_transport(settings, shard.rank, loaded.buffer, host, self._on_offer)
 
-    async def fetch(self, fetch: Fetch) -> list[Carried]:
+    async def fetch(self, fetch: Fetch) -> Fetched:
         """Returns only once no more bytes can land, even if one read fails early."""
         size = len(fetch.endpoints)
         if not divides_kv(self._layout.kv_heads, size):
-            return [Carried(None, 0, f"a source cannot have {size} ranks")]
-        return await asyncio.gather(
+            return Fetched(fetch.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
+        reads = await asyncio.gather(
             *(self._read(fetch, run) for run in self._layout.head_runs(self._shard, size))
         )
+        failed = any(each.error for each in reads)
+        return Fetched(fetch.id, reads, [] if failed else await self._checker.parts(fetch.local))
 
     def forget(self, endpoints: list[bytes]) -> None:
         for endpoint in endpoints:
             self.transport.forget(endpoint)
+
+    def distrust(self, endpoints: list[bytes]) -> None:
+        for endpoint in endpoints:
+            self.transport.report_corrupt(endpoint)
 
     def expose(self, pages: list[int], change: int) -> None:
         with self._changed:

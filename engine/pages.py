@@ -20,6 +20,8 @@ class PagePool:
         self._quarantined: set[int] = set()
         self.names = self._by_name.keys()
         self._changes: dict[bytes, bool] = {}
+        self._checksums = [0] * total  # right for each page that is full or on offer
+        self.era = 0  # flushes so far. KV from an earlier one must not be named
 
     def take_changes(self) -> dict[bytes, bool]:
         """The names that have come or gone since the last call, and whether each is here now."""
@@ -51,6 +53,11 @@ class PagePool:
             self._references[page] += 1
         return pages
 
+    def share(self, pages: list[int], owners: int) -> None:
+        """Gives pages that are in use that many more owners."""
+        for page in pages:
+            self._references[page] += owners
+
     def name(self, page: int, name: bytes) -> None:
         """Lets others share a full page. A second copy of the same contents is not cached."""
         if self._by_name.setdefault(name, page) == page:
@@ -73,9 +80,25 @@ class PagePool:
             if page in self._cached:
                 self._cached.move_to_end(page, last=False)
 
+    def record(self, checksums: Iterable[tuple[int, int]]) -> None:
+        for page, checksum in checksums:
+            self._checksums[page] = checksum
+
+    def checksums_of(self, pages: list[int]) -> list[int]:
+        return [self._checksums[page] for page in pages]
+
     def flush(self) -> None:
-        while self._cached:
-            self._free.append(self._evict())
+        self.era += 1
+        self.forget(list(self._names))
+
+    def forget(self, pages: Iterable[int]) -> None:
+        """Nobody finds them from now on. One that is in use is freed by its last release."""
+        for page in pages:
+            if page in self._names:
+                self._unname(page)
+            if page in self._cached:
+                del self._cached[page]
+                self._free.append(page)
 
     def quarantine(self, pages: list[int]) -> None:
         """Keeps pages out of use past their owner's release, until they are cleared."""
@@ -92,9 +115,9 @@ class PagePool:
 
         Those that are `unfilled` are still to be written.
         """
-        references = Counter(owned)
+        references, unfilled = Counter(owned), set(unfilled)
         assert all(references[page] == 1 and page not in self._names for page in unfilled)
-        assert not self._quarantined & (references.keys() | self._names.keys())
+        assert not self._quarantined & (references.keys() - unfilled | self._names.keys())
         references.update(self._quarantined)
         assert self._references == [references[page] for page in range(self.total)]
         assert sorted([*self._free, *self._cached, *references]) == list(range(self.total))
@@ -103,7 +126,10 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
+        self._unname(page)
+        return page
+
+    def _unname(self, page: int) -> None:
         name = self._names.pop(page)
         del self._by_name[name]
         self._changes[name] = False
-        return page

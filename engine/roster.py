@@ -1,12 +1,12 @@
 """A worker's sequences and their pages: what a role plans with."""
 
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple, Protocol
 
-from common.messages import Counters, RoleName, Submit
+from common.messages import Counters, Others, Pace, RoleName, Submit
 from engine.pages import PagePool
-from engine.sequence import Sequence, State
+from engine.sequence import UNCACHED, Sequence, State
 
 SPARE_ANSWER_SHARE = 0.125
 
@@ -23,6 +23,7 @@ class Roster:
     def __init__(self, capacity: Capacity, counters: Counters) -> None:
         self.capacity, self.counters = capacity, counters
         self.pool = PagePool(capacity.pages)
+        self.pace: Pace | None = None
         self.sequences: dict[str, Sequence] = {}
         # Ordered sets, oldest first. A plain dict is quicker to walk, but slow to take from the front.
         self._queue: OrderedDict[Sequence, None] = OrderedDict()
@@ -36,6 +37,15 @@ class Roster:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_size)
+
+    def unstarted(self) -> list[Sequence]:
+        return [*self.preparing, *self.waiting, *self.pulling]
+
+    def besides(self, client: bytes) -> Others:
+        theirs = [each for each in self.sequences.values() if each.client != client]
+        waiting = sum(each.client != client for each in self.unstarted())
+        tokens, unread = sum(each.length for each in theirs), sum(each.unread for each in theirs)
+        return Others(waiting, len(theirs), tokens, unread)
 
     def add(self, sequence: Sequence, state: State) -> None:
         self.sequences[sequence.key], sequence.state = sequence, state
@@ -84,24 +94,42 @@ class Roster:
         if pages is None:
             return False
         sequence.pages.extend(pages)
+        if not sequence.needs_pull:
+            sequence.era = self.pool.era
         sequence.named, sequence.computed = len(hits), len(hits) * self.capacity.page_size
         self.counters.prompt_tokens_cached += min(sequence.computed, len(sequence.job.prompt))
         self.move(sequence, State.PULLING if sequence.needs_pull else State.RUNNING)
-        if sequence.needs_pull and (name := self._first_lacking(sequence, len(hits))):
+        if (
+            sequence.needs_pull
+            and self.caches(sequence)
+            and (name := self._first_lacking(sequence, len(hits)))
+        ):
             self.expect(sequence, name)
         return True
 
-    def bequeath(self, family: Sequence, heir: Sequence) -> None:
-        """They share the full pages. The heir's first step copies the partial one, so nobody writes to it."""
-        pages = family.pages[: self.pages_for(family.computed)].tolist()
-        self.pool.reserve(pages, 0)
-        heir.computed, heir.named = family.computed, family.named
-        heir.borrowed = pages.pop() if len(pages) > heir.named else None
-        heir.pages.extend(pages)
+    def bequeath(self, family: Sequence, heirs: list[Sequence]) -> None:
+        """They share the full pages. An heir's first step copies the partial one, so nobody writes to it."""
+        pages = family.pages[: self.pages_for(family.computed)]
+        self.pool.share(pages.tolist(), len(heirs))
+        partial = pages.pop() if len(pages) > family.named else None
+        for heir in heirs:
+            heir.computed, heir.named, heir.borrowed = family.computed, family.named, partial
+            heir.pages.extend(pages)
+
+    def caches(self, sequence: Sequence) -> bool:
+        return sequence.era == self.pool.era
+
+    def distrust(self, pages: Iterable[int]) -> None:
+        """They leave the cache, and nothing that is being computed from them will join it."""
+        doubted = set(pages)
+        self.pool.forget(doubted)
+        for sequence in self.sequences.values():
+            if not doubted.isdisjoint(sequence.pages):
+                sequence.era = UNCACHED
 
     def grow(self, sequence: Sequence) -> bool:
         """Makes room for its newest token."""
-        if len(sequence.tokens) <= len(sequence.pages) * self.capacity.page_size:
+        if sequence.length <= len(sequence.pages) * self.capacity.page_size:
             return True
         pages = self.pool.reserve([], 1)
         sequence.pages.extend(pages or [])
@@ -113,7 +141,7 @@ class Roster:
         full = [
             each
             for each in self.running
-            if len(each.tokens) + (each in stepping and not each.ends_next) > len(each.pages) * page
+            if each.length + (each in stepping and not each.ends_next) > len(each.pages) * page
         ]
         pages = self.pool.reserve([], len(full))
         for sequence, number in zip(full, pages or [], strict=False):
@@ -126,7 +154,8 @@ class Roster:
         if sequence.borrowed is not None:
             self._give_back(sequence)
         while sequence.named < computed // self.capacity.page_size:
-            self.pool.name(sequence.pages[sequence.named], sequence.page_name(sequence.named))
+            if self.caches(sequence):
+                self.pool.name(sequence.pages[sequence.named], sequence.page_name(sequence.named))
             sequence.named += 1
 
     def preempt(self, sequence: Sequence) -> None:
@@ -139,7 +168,7 @@ class Roster:
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
         # Nobody else has an answer's pages, and they are of no use without the prompt's.
-        short_answer = sequence.generated < SPARE_ANSWER_SHARE * len(sequence.tokens)
+        short_answer = sequence.generated < SPARE_ANSWER_SHARE * sequence.length
         if sequence.spare_from is not None and sequence.state is State.ENDED and short_answer:
             self.pool.demote(sequence.pages[sequence.spare_from :])
         self._give_back(sequence)
@@ -150,7 +179,8 @@ class Roster:
         """Whether that page of it is the next that a running sequence fills."""
         name = self._first_lacking(sequence, page)
         return name is not None and any(
-            each.named == page and self._first_lacking(each, page) == name for each in self.running
+            each.named == page and self.caches(each) and self._first_lacking(each, page) == name
+            for each in self.running
         )
 
     def _first_lacking(self, sequence: Sequence, hits: int) -> bytes | None:

@@ -2,12 +2,14 @@
 
 from array import array
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from common.messages import Sampling, Score
 from engine.batch import Batch
+from engine.checksums import MODULUS, copies_of_a_head, own_part
 from engine.graphs import DecodeGraphs
 from engine.layout import KVLayout
 from engine.memory import host_memory, upload
@@ -19,7 +21,12 @@ from kvtransfer import Buffer, shared_buffer, wrap
 
 ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has sequences
 
-Forward = tuple[Tensor, list[list[Score]]]  # logits for each span that draws, and scores
+
+class Forward(NamedTuple):
+    logits: Tensor  # for each span that draws
+    scores: list[list[Score]]
+    pages: list[int]  # that it finished
+    checksums: Tensor
 
 
 def allocate_pool(layout: KVLayout, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -51,9 +58,9 @@ class Runner:
     @torch.inference_mode()
     def run(self, spans: list[Span], ahead: list[Span] | None = None) -> Outcome:
         """On return the device has finished `spans`, and may have begun `ahead`, which must be run next."""
-        logits, scored = self._begun or self.forward(spans, self._drawn)
+        logits, scored, pages, checksums = self._begun or self.forward(spans, self._drawn)
         chosen = self._choose(logits, spans)
-        tokens = chosen.tokens.to("cpu", non_blocking=True)
+        tokens, checksums = (each.to("cpu", non_blocking=True) for each in (chosen.tokens, checksums))
         finished = torch.cuda.current_stream().record_event() if self.pool.is_cuda else None
         self._begun, self._drawn = None, chosen.tokens
         # Launching a prompt's kernels one by one would hold these tokens back, and count as their time.
@@ -61,7 +68,9 @@ class Runner:
             self._begun = self.forward(ahead, self._drawn)
         if finished:
             finished.synchronize()  # even with no token to wait for: transports ignore stream order
-        return Outcome(list(map(Sample, tokens.tolist(), chosen.scores, chosen.errors)), scored)
+        samples = list(map(Sample, tokens.tolist(), chosen.scores, chosen.errors))
+        sums = {page: each % MODULUS for page, each in zip(pages, checksums.tolist(), strict=True)}
+        return Outcome(samples, scored, sums)
 
     def _choose(self, logits: Tensor, spans: list[Span]) -> Chosen:
         draws = [draw for span in spans for draw in span.draws]
@@ -70,12 +79,27 @@ class Runner:
         rows = [row for row, span in enumerate(each for each in spans if each.draws) for _ in span.draws]
         return Chosen.joined([choose(logits[rows[part]], draws[part]) for part in _parts(len(rows))])
 
+    @torch.inference_mode()
     def logits(self, spans: list[Span]) -> Tensor:
-        return self.forward(spans)[0]
+        return self._compute(spans, None)[0]
 
     @torch.inference_mode()
     def forward(self, spans: list[Span], drawn: Tensor | None = None) -> Forward:
         """It is all that a rank other than the first does. `drawn` has the last step's tokens."""
+        computed = self._compute(spans, drawn)
+        pages = [page for span in spans for page in span.finished_pages(self._page_size)]
+        return Forward(*computed, pages, self.checksums(pages))
+
+    def checksums(self, pages: list[int]) -> Tensor:
+        """On a GPU they are queued behind this step's writes, and before those of the step ahead."""
+        if not pages:
+            return torch.empty(0, dtype=torch.int64)
+        group, heads = self.model.group, self.model.config.num_key_value_heads
+        ours = own_part(self.model.kernels, self.pool, pages, group.shard, heads).sum(1)
+        is_copy = group.shard.rank % copies_of_a_head(group.shard.size, heads)
+        return group.sum(ours.zero_() if is_copy else ours)
+
+    def _compute(self, spans: list[Span], drawn: Tensor | None) -> tuple[Tensor, list[list[Score]]]:
         # First, so that the model's last sum across ranks also says that all have finished with the pool.
         for span in spans:
             if span.copy is not None:

@@ -1,6 +1,7 @@
 """What changes a sequence's logits before they are sampled: penalties, biases, a least length, a grammar."""
 
 import math
+from array import array
 from collections import Counter
 from collections.abc import Iterable
 
@@ -17,23 +18,23 @@ def steer(logits: Tensor, history: History) -> None:
     """Changes one row in place. Raises GrammarError."""
     if history.steering is None:
         history.steering = _Steering(history)
-    history.steering.apply(logits, history.tokens)
+    history.steering.apply(logits, history.tokens, history.first)
 
 
 class _Steering:
     def __init__(self, history: History) -> None:
         self._job, self._read = history.job, len(history.job.prompt)
-        self._seen = set(self._job.prompt if self._job.sampling.repetition_penalty != 1 else ())
+        penalized = self._job.prompt if self._job.sampling.repetition_penalty != 1 else ()
+        self._in_prompt = np.asarray(history.distinct or array("I", set(penalized)))
         self._counts = Counter[int]()  # of the output
         self._matcher = history.grammar and history.grammar.deep_copy()
 
-    def apply(self, logits: Tensor, tokens: list[int]) -> None:
-        fresh, self._read = tokens[self._read :], len(tokens)
+    def apply(self, logits: Tensor, tokens: list[int], first: int) -> None:
+        fresh, self._read = tokens[self._read - first :], first + len(tokens)
         self._counts.update(fresh)
-        self._seen.update(fresh)
         self._penalize(logits)
         allowed = self._allowed(fresh, len(logits))
-        if len(tokens) - len(self._job.prompt) < self._job.sampling.min_tokens:
+        if self._read - len(self._job.prompt) < self._job.sampling.min_tokens:
             going_on = np.ones(len(logits), bool) if allowed is None else allowed.copy()
             going_on[[token for token in self._job.stop_tokens if 0 <= token < len(logits)]] = False
             allowed = going_on if going_on.any() else allowed  # a grammar that is complete must end
@@ -43,14 +44,16 @@ class _Steering:
     def _penalize(self, logits: Tensor) -> None:
         sampling = self._job.sampling
 
-        def at(tokens: set[int] | dict[int, float] | Counter[int]) -> Tensor:
+        def at(tokens: dict[int, float] | Counter[int]) -> Tensor:
             return upload(torch.from_numpy(np.fromiter(tokens, np.int64, len(tokens))), logits.device)
 
         def amounts(values: Iterable[float]) -> Tensor:
             return upload(torch.from_numpy(np.fromiter(values, np.float32)), logits.device)
 
         if (penalty := sampling.repetition_penalty) != 1:
-            values = logits[seen := at(self._seen)]
+            in_prompt = upload(torch.from_numpy(self._in_prompt.astype(np.int64)), logits.device)
+            # A token that is in both gets the same value twice.
+            values = logits[seen := torch.cat([in_prompt, at(self._counts)])]
             logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
         if self._counts and (sampling.frequency_penalty or sampling.presence_penalty):
             counts = amounts(self._counts.values())

@@ -1,8 +1,9 @@
 """What the scheduler and the runner hand each other: plain values, with no tensor in them."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from common.messages import Job, Sampling, Score
@@ -14,6 +15,8 @@ class History:
 
     job: Job
     tokens: list[int]  # the sequence's own list, which does not change during a step
+    first: int = 0  # the place of tokens[0] in the sequence: it may leave the prompt out
+    distinct: "array[int] | None" = None  # the prompt's tokens, if its choices share such a list
     grammar: Any = None  # compiled, and at its start
     steering: Any = None  # what the sampler has made of the rest so far
 
@@ -51,6 +54,11 @@ class Span(NamedTuple):
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    def finished_pages(self, page_size: int) -> "array[int]":
+        """Those that nothing writes to afterwards."""
+        end = self.start + len(self.tokens) + (page_size - 1 if self.scrub else 0)
+        return self.pages[self.start // page_size : end // page_size]
+
 
 class Sample(NamedTuple):
     token: int
@@ -61,3 +69,4 @@ class Sample(NamedTuple):
 class Outcome(NamedTuple):
     samples: list[Sample]  # one for each draw
     scores: Sequence[list[Score]] = ()  # one list for each scoring
+    checksums: Mapping[int, int] = MappingProxyType({})  # of the pages that it finished

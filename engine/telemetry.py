@@ -11,7 +11,8 @@ import msgspec
 from common.logs import about
 from common.metrics import Metrics, Reading
 from common.tracing import Span, Tracer
-from engine.core import Core, Entered
+from engine.actions import Entered
+from engine.core import Core
 from engine.parallel.messages import Carried
 from engine.sequence import Phase
 
@@ -28,6 +29,7 @@ COUNTERS = {
     "prompt_tokens_borrowed": "Prompt tokens that it pulled from another worker's cache into its own.",
     "tokens_generated": "Tokens that it sampled.",
     "preemptions": "Streams that gave up their pages for an older one.",
+    "checksum_failures": "Pages that it pulled, and found to differ from what was computed.",
 }
 UNCONNECTED = "none"
 
@@ -52,6 +54,10 @@ class Telemetry:
         metrics.watch("transfer_failures_total", "Reads that failed.", lambda: dict(self._failures), "path")
         for name, meaning in COUNTERS.items():
             metrics.watch(f"{name}_total", meaning, partial(getattr, core.counters, name))
+        self._failing = frozenset[str]()
+        metrics.watch(
+            "failing_sources", "Workers that its pulls keep failing from.", lambda: len(core.failing)
+        )
         pool = core.roster.pool
         metrics.watch_load(
             lambda: core.status().waiting,
@@ -65,6 +71,11 @@ class Telemetry:
         if role != self._metrics.role:
             self._metrics.role = role
             log.info("is a %s worker from now on", role)
+
+    def avoids(self, failing: frozenset[str]) -> None:
+        for source in failing - self._failing:
+            log.warning("pulls from %s keep failing, so load balancers avoid this pair for a while", source)
+        self._failing = failing
 
     def entered(self, event: Entered) -> None:
         request, now = event.job.id, monotonic()

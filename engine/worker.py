@@ -16,7 +16,8 @@ from common.metrics import Metrics
 from common.serving import StopSignals, race, serve_http
 from common.settings import WorkerSettings
 from common.tracing import Tracer
-from engine.core import Core, Identity
+from engine.core import Core
+from engine.intake import Identity
 from engine.loading import Loaded, load
 from engine.loop import Incoming, Ranks, StepLoop
 from engine.models.source import fetch_config
@@ -119,4 +120,5 @@ class Worker:
             kernels=runner.model.kernels.name,
             paths=transport.paths,
             networks=transport.networks.intersection(*(each.networks for each in others)),
+            dummy=settings.load_format == "dummy",
         )

@@ -1,6 +1,7 @@
 """The source's side of a handoff. No I/O: events and the time go in, and actions come out."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class HoldEnded(NamedTuple):
     """The owner may reuse the pages from now on."""
 
     hold: str
+    spoiled: Sequence[int] = ()  # a page that failed its checksum, and those that follow it
 
 
 class Expose(NamedTuple):
@@ -31,10 +33,15 @@ HoldAction = Reply | HoldEnded | Expose
 @dataclass(slots=True)
 class _Hold:
     lease_ends: float
+    flushed: bool
     deadline: float = math.inf
     pages: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
     trailer: list[int] | None = None
     receiver: bytes | None = None
+
+    def offer(self, key: str, first: int) -> Offer:
+        return Offer(key, first, self.pages[first:], self.checksums[first:], self.trailer)
 
 
 class Holds:
@@ -50,18 +57,24 @@ class Holds:
     def __len__(self) -> int:
         return len(self._holds)
 
-    def open(self, key: str, now: float) -> None:
-        self._holds[key] = _Hold(now + self._limits.lease)
+    def open(self, key: str, now: float, *, flushed: bool = False) -> None:
+        self._holds[key] = _Hold(now + self._limits.lease, flushed)
 
-    def offer(self, key: str, ready: list[int], trailer: list[int] | None, now: float) -> list[HoldAction]:
+    def flush(self) -> None:
+        for hold in self._holds.values():
+            hold.flushed = True
+
+    def offer(
+        self, key: str, ready: list[int], checksums: list[int], trailer: list[int] | None, now: float
+    ) -> list[HoldAction]:
         """`ready` is all the pages that are final so far. A trailer says that there will be no more."""
         hold = self._holds[key]
-        first, hold.pages, hold.trailer = len(hold.pages), ready, trailer
+        first, hold.pages, hold.checksums, hold.trailer = len(hold.pages), ready, checksums, trailer
         if trailer is not None:
             hold.deadline = now + self._limits.deadline
         actions: list[HoldAction] = [Expose(ready[first:], +1)] if ready[first:] else []
         if hold.receiver is not None and (actions or trailer is not None):
-            actions.append(Reply(hold.receiver, Offer(key, first, ready[first:], trailer)))
+            actions.append(Reply(hold.receiver, hold.offer(key, first)))
         return actions
 
     def cancel(self, key: str) -> list[HoldAction]:
@@ -74,14 +87,16 @@ class Holds:
         match self._holds.get(key), message:
             case _Hold() as hold, Claim(known=known):
                 hold.receiver, hold.lease_ends = link, now + self._limits.lease
-                return [Reply(link, Offer(key, known, hold.pages[known:], hold.trailer))]
-            case _Hold(), Release():
-                return [Reply(link, Closed(key, unbroken=True)), *self._end(key)]
+                return [Reply(link, hold.offer(key, known))]
+            case _Hold() as hold, Release(spoiled=spoiled):
+                ended = HoldEnded(key, () if spoiled is None else hold.pages[spoiled:])
+                return [
+                    Reply(link, Closed(key, unbroken=True, flushed=hold.flushed)),
+                    *self.cancel(key),
+                    ended,
+                ]
         return [Reply(link, Closed(key, unbroken=False))]
 
     def tick(self, now: float) -> list[HoldAction]:
         expired = [key for key, hold in self._holds.items() if now > min(hold.lease_ends, hold.deadline)]
-        return [action for key in expired for action in self._end(key)]
-
-    def _end(self, key: str) -> list[HoldAction]:
-        return [*self.cancel(key), HoldEnded(key)]
+        return [action for key in expired for action in (*self.cancel(key), HoldEnded(key))]

@@ -4,7 +4,7 @@ receiver                          source
    | -- Claim ------------------->  |   repeated: each one renews the lease
    | <------------------- Offer --  |   as pages become ready, and in answer to each Claim
    | ======= reads pages ========>  |   through a transport
-   | -- Release ----------------->  |
+   | -- Release ----------------->  |   once all have matched their checksums, or one has not
    | <------------------ Closed --  |   the receiver commits only if the hold was unbroken
 
 A Borrow in place of the first Claim asks the source to open a hold, on pages that it has cached.
@@ -42,15 +42,18 @@ class Borrow(Message, frozen=True):
 class Offer(Message, frozen=True):
     first: Count  # the place of pages[0] among the hold's pages
     pages: list[int]
+    checksums: list[int]  # one for each, made where the page was computed
     trailer: list[int] | None  # set once the hold is complete; passed through unread
 
 
 class Release(Message, frozen=True):
     pulled: Count  # pages. A source cannot count one-sided reads for itself.
+    spoiled: Count | None = None  # the place among the hold's pages of one that failed its checksum
 
 
 class Closed(Message, frozen=True):
     unbroken: bool  # the pages were held until the Release came
+    flushed: bool = False  # they date from before a flush of the caches: use them, but do not cache them
 
 
 ToSource = Claim | Borrow | Release

@@ -7,6 +7,10 @@ from itertools import count
 from typing import NamedTuple
 
 from kvtransfer.protocol import Borrow, Claim, Closed, Limits, Offer, Release, ToReceiver, ToSource
+from kvtransfer.strikes import Strikes
+
+MAX_STUCK_READS = 16  # of one source. Up to then it is tried again, since another backend may work
+BAD_CHECKSUM = "a page failed its checksum"
 
 
 class Ask(NamedTuple):
@@ -21,13 +25,22 @@ class Read(NamedTuple):
     source: str
     remote: list[int]
     local: list[int]
+    checksums: list[int]  # that the pages should have
 
 
 class Commit(NamedTuple):
-    """Every page has arrived, and the source held them all throughout."""
+    """Every page has arrived and matched its checksum, and the source held them all throughout."""
 
     hold: str
     trailer: list[int]
+    flushed: bool = False  # so they must not be cached
+
+
+class Corrupted(NamedTuple):
+    """That many pages failed their checksums, though the source held them throughout."""
+
+    source: str
+    pages: int
 
 
 class Borrowed(NamedTuple):
@@ -54,7 +67,7 @@ class Cleared(NamedTuple):
     pages: list[int]
 
 
-PullAction = Ask | Read | Commit | Borrowed | PullFailed | Quarantine | Cleared
+PullAction = Ask | Read | Commit | Corrupted | Borrowed | PullFailed | Quarantine | Cleared
 
 
 class _Phase(Enum):
@@ -73,12 +86,24 @@ class _Pull:
     borrows: bool = False  # so the source may have fewer pages
     phase: _Phase = _Phase.WAITING
     remote: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
     trailer: list[int] | None = None
     local: list[int] = field(default_factory=list)
     started: int = 0  # the leading pages that need no further read
     pulled: int = 0
     due: float = math.inf  # when the next read must have ended
     reads: set[int] = field(default_factory=set)
+    began: float = math.inf  # its first read
+
+
+@dataclass(slots=True)
+class _Dispute:
+    """Pages failed their checksums. Only the source can say whether it had merely reused them."""
+
+    pull: _Pull
+    pages: int
+    since: float
+    awaited: bool = True  # its owner has yet to hear that the pull failed
 
 
 @dataclass(slots=True)
@@ -94,10 +119,20 @@ class Pulls:
         self._pulls: dict[str, _Pull] = {}
         self._sources: dict[str, _Source] = {}
         self._reads: dict[int, tuple[Read, _Pull]] = {}
+        self._disputes: dict[str, _Dispute] = {}
         self._read_ids = count()
+        self._strikes = Strikes()
 
     def uses(self, source: str) -> bool:
-        return source in self._sources
+        return source in self._sources or any(each.pull.source == source for each in self._disputes.values())
+
+    def failing(self, now: float) -> frozenset[str]:
+        """The sources that a new pull would most likely fail from."""
+        return frozenset(self._strikes.resting(now)).union(
+            name
+            for name, source in self._sources.items()
+            if self._is_blocked(source, now) and now - min(source.abandoned.values()) > self._limits.lease
+        )
 
     def stuck_pages(self, now: float) -> int:
         """Pages that have been in quarantine for longer than a read may take."""
@@ -105,9 +140,9 @@ class Pulls:
 
     def claim(self, hold: str, source: str, size: int, now: float) -> list[PullAction]:
         """Keeps a hold of `size` pages alive. The owner needs no pages of its own yet."""
-        if source in self._sources and self._stuck(self._sources[source], now):
+        if source in self._sources and len(self._stuck(self._sources[source], now)) >= MAX_STUCK_READS:
             # No read could start, and each request would find that out by its own time-out.
-            return [PullFailed(hold, "an earlier read from the source has never ended")]
+            return [PullFailed(hold, "earlier reads from the source have never ended")]
         self._add(_Pull(hold, source, size, now, now))
         return [Ask(source, Claim(hold, 0))]
 
@@ -115,7 +150,7 @@ class Pulls:
         self, hold: str, source: str, names: list[bytes], local: list[int], now: float
     ) -> list[PullAction]:
         """Pulls as many of the named pages as the source has. `local` has a page for each."""
-        if source in self._sources and self._sources[source].abandoned:  # no read could start
+        if source in self._sources and self._is_blocked(self._sources[source], now):
             return [Borrowed(hold, 0)]
         self._add(_Pull(hold, source, len(names), now, now, borrows=True, phase=_Phase.READING, local=local))
         return [Ask(source, Borrow(hold, names))]
@@ -127,25 +162,37 @@ class Pulls:
         return self._advance(pull, now)
 
     def cancel(self, hold: str) -> list[PullAction]:
+        if hold in self._disputes:
+            self._disputes[hold].awaited = False
         return self._abandon(self._pulls[hold]) if hold in self._pulls else []
 
     def give_up(self, hold: str) -> list[PullAction]:
         """As if it had failed."""
-        return self._fail(self._pulls[hold], "it is no longer wanted")
+        pull = self._pulls.get(hold) or self._disputes[hold].pull
+        return [*self.cancel(hold), _failure(pull, "it is no longer wanted")]
 
     def receive(self, message: ToReceiver, now: float) -> list[PullAction]:
+        if isinstance(message, Closed) and message.hold in self._disputes:
+            return self._settle(message.hold, message.unbroken, now)
         pull = self._pulls.get(message.hold)
         if pull is None:
             return []
         match message:
             case Closed(unbroken=True) if pull.phase is _Phase.CONFIRMING and pull.trailer is not None:
                 self._forget(pull)
-                return [Borrowed(pull.hold, pull.size) if pull.borrows else Commit(pull.hold, pull.trailer)]
+                if pull.pulled:
+                    self._strikes.succeeded(pull.source)
+                if pull.borrows:
+                    return [Borrowed(pull.hold, 0 if message.flushed else pull.size)]
+                return [Commit(pull.hold, pull.trailer, message.flushed)]
             case Closed():
                 return self._fail(pull, "the source no longer holds the pages")
+            case Offer() if len(message.checksums) != len(message.pages):
+                return self._fail(pull, "the source offers pages without their checksums")
             # An offer past a gap follows a lost one. The next Claim asks for both again.
             case Offer(first=first, pages=pages) if first <= len(pull.remote):
                 pull.heard = now
+                pull.checksums += message.checksums[len(pull.remote) - first :]
                 pull.remote += pages[len(pull.remote) - first :]
                 if message.trailer is not None:
                     pull.trailer = message.trailer
@@ -157,7 +204,8 @@ class Pulls:
                 return self._advance(pull, now)
         return []
 
-    def read_ended(self, read_id: int, error: str | None, now: float) -> list[PullAction]:
+    def read_ended(self, read_id: int, result: list[list[int]] | str, now: float) -> list[PullAction]:
+        """`result` is an error, or the checksums of what has landed: a list for each copy of the pages."""
         read, pull = self._reads.pop(read_id)
         source = self._sources[read.source]
         source.reads.remove(read_id)
@@ -166,8 +214,12 @@ class Pulls:
         if source.abandoned.pop(read_id, None) is not None:
             actions.append(Cleared(read.local))
             self._prune(read.source)
-        elif error is not None:
-            actions += self._fail(pull, f"a read failed: {error}")
+        elif isinstance(result, str):
+            self._strikes.failed(pull.source, pull.began, now)
+            actions += self._fail(pull, f"a read failed: {result}")
+        elif wrong := _mismatches(read, result):
+            actions += self._abandon(pull, spoiled=pull.local.index(wrong[0]))
+            self._disputes[pull.hold] = _Dispute(pull, len(wrong), now)
         else:
             pull.due = math.inf
         for waiting in source.pulls.values():
@@ -178,12 +230,29 @@ class Pulls:
         actions: list[PullAction] = []
         for pull in list(self._pulls.values()):
             if now - pull.heard > self._limits.lease:
+                self._strikes.failed(pull.source, pull.heard, now)
                 actions += self._fail(pull, "the source stopped answering")
             elif now > pull.due:
+                self._strikes.failed(pull.source, pull.due - self._limits.read, now)
                 actions += self._fail(pull, "a read timed out")
             elif pull.phase is not _Phase.CONFIRMING and now - pull.claimed >= self._limits.renew:
                 pull.claimed = now
                 actions.append(Ask(pull.source, Claim(pull.hold, len(pull.remote))))
+        for hold, dispute in list(self._disputes.items()):
+            if now - dispute.since > self._limits.lease:
+                actions += self._settle(hold, False, now)
+        return actions
+
+    def _settle(self, hold: str, unbroken: bool, now: float) -> list[PullAction]:
+        dispute = self._disputes.pop(hold)
+        pull, actions = dispute.pull, list[PullAction]()
+        if unbroken:
+            self._strikes.failed(pull.source, pull.began, now)
+            actions.append(Corrupted(pull.source, dispute.pages))
+        if dispute.awaited:
+            actions.append(
+                _failure(pull, BAD_CHECKSUM if unbroken else "the source no longer holds the pages")
+            )
         return actions
 
     def _add(self, pull: _Pull) -> None:
@@ -194,6 +263,11 @@ class Pulls:
         limit = self._limits.read
         return [self._reads[read][0] for read, since in source.abandoned.items() if now - since > limit]
 
+    def _is_blocked(self, source: _Source, now: float) -> bool:
+        """A frozen source gets no further reads for a while, so it cannot pin more and more pages."""
+        stuck = len(self._stuck(source, now))
+        return len(source.abandoned) > stuck or stuck >= MAX_STUCK_READS
+
     def _advance(self, pull: _Pull, now: float) -> list[PullAction]:
         if pull.phase is not _Phase.READING:
             return []
@@ -203,13 +277,14 @@ class Pulls:
         elif pull.trailer is not None:
             pull.phase = _Phase.CONFIRMING
             return [Ask(pull.source, Release(pull.hold, pull.pulled))]
-        # A frozen source gets no further reads, so it cannot pin more and more pages.
-        if pull.started >= offered or source.abandoned or len(source.reads) >= self._limits.reads_per_source:
+        busy = len(source.reads) - len(source.abandoned) >= self._limits.reads_per_source
+        if pull.started >= offered or busy or self._is_blocked(source, now):
             return []
+        part = slice(pull.started, offered)
         read = Read(
-            next(self._read_ids), pull.source, pull.remote[pull.started :], pull.local[pull.started : offered]
+            next(self._read_ids), pull.source, pull.remote[part], pull.local[part], pull.checksums[part]
         )
-        pull.started = offered
+        pull.started, pull.began = offered, min(pull.began, now)
         pull.pulled += len(read.local)
         pull.reads.add(read.id)
         source.reads.add(read.id)
@@ -217,17 +292,14 @@ class Pulls:
         return [read]
 
     def _fail(self, pull: _Pull, reason: str) -> list[PullAction]:
-        return [
-            *self._abandon(pull),
-            Borrowed(pull.hold, 0) if pull.borrows else PullFailed(pull.hold, reason),
-        ]
+        return [*self._abandon(pull), _failure(pull, reason)]
 
-    def _abandon(self, pull: _Pull) -> list[PullAction]:
+    def _abandon(self, pull: _Pull, spoiled: int | None = None) -> list[PullAction]:
         actions: list[PullAction] = [Quarantine(self._reads[read][0].local) for read in pull.reads]
         self._sources[pull.source].abandoned |= dict.fromkeys(pull.reads, pull.heard)
         self._forget(pull)
         if pull.phase is not _Phase.CONFIRMING:
-            actions.append(Ask(pull.source, Release(pull.hold, pull.pulled)))
+            actions.append(Ask(pull.source, Release(pull.hold, pull.pulled, spoiled)))
         return actions
 
     def _forget(self, pull: _Pull) -> None:
@@ -237,3 +309,12 @@ class Pulls:
     def _prune(self, source: str) -> None:
         if not (self._sources[source].pulls or self._sources[source].reads):
             del self._sources[source]
+
+
+def _failure(pull: _Pull, reason: str) -> PullAction:
+    return Borrowed(pull.hold, 0) if pull.borrows else PullFailed(pull.hold, reason)
+
+
+def _mismatches(read: Read, copies: list[list[int]]) -> list[int]:
+    pages = zip(read.local, read.checksums, *copies, strict=True)
+    return [page for page, right, *found in pages if set(found) != {right}]

@@ -3,10 +3,10 @@
 Recovery has one owner, and this is it. A worker that cannot go on only says so.
 """
 
-import contextlib
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 from msgspec import Struct
@@ -17,16 +17,20 @@ from common.messages import (
     Admitted,
     Become,
     Cancel,
+    DropPrompt,
     Failed,
     FinishReason,
     Flush,
+    Flushed,
     FromWorker,
     Holding,
     Job,
     Loan,
     Move,
     Moving,
+    Pace,
     Ping,
+    PromptsDropped,
     RoleName,
     Score,
     Scored,
@@ -39,14 +43,15 @@ from common.messages import (
 from common.settings import BalancerSettings
 from loadbalancer.errors import ApiError, unavailable
 from loadbalancer.fleet import Unread, Worker
-from loadbalancer.forecast import Reading, Targets
-from loadbalancer.keeping import Spare
+from loadbalancer.flights import Flight, Prompt, Reply, WeightsChanged
+from loadbalancer.forecast import PAUSE_SHARE, Reading, Targets
 from loadbalancer.router import Route, Router
 from loadbalancer.split import AutoBalance, check_change
 
 MAX_ATTEMPTS = 4  # in a row without progress, so that a request which kills workers kills few
 PROGRESS_TOKENS = 8
 MAX_LOAN_PATIENCE_S = 5.0
+MAX_LOST = 4096  # workers that are remembered, in case they come back
 
 
 class Send(NamedTuple):
@@ -60,6 +65,7 @@ class Deliver(Struct, frozen=True, gc=False):  # one for each token, and quicker
     finish: FinishReason | None
     cached_tokens: int
     score: Score | None = None
+    fingerprint: str = ""  # that really served it, and so all of its reply
 
 
 class GiveUp(NamedTuple):
@@ -73,36 +79,6 @@ class Retried(NamedTuple):
 
 
 Action = Send | Deliver | Scored | GiveUp | Retried
-
-
-@dataclass(eq=False)
-class _Flight:
-    job: Job
-    fingerprint: str
-    names: list[int]  # of its prompt's pages, if the policy goes by them
-    output: list[int] = field(default_factory=list)
-    cached_tokens: int | None = None
-    failures: int = 0  # in a row without progress
-    failed_at: int = 0  # how long the output was at the last of them
-    # The rest belongs to the current attempt.
-    attempt: int = 0
-    first_position: int = 0
-    family: list["_Flight"] = field(default_factory=list)  # its prompt's choices, if they share this attempt
-    prefill: Worker | None = None  # or the decode worker that it moves from; until the KV is committed
-    decode: Worker | None = None
-    refuge: Worker | None = None  # where a place is kept for it, from a Move until its answer
-    spare: Spare | None = None
-    early: dict[int, Token] = field(default_factory=dict)  # decode's second token can beat prefill's first
-    loads: dict[Worker, int] = field(default_factory=dict)
-    # Who was sent it, and the `heard` that shows it was alive to get it: one more, if it was silent then.
-    sent: dict[Worker, int] = field(default_factory=dict)
-
-    @property
-    def workers(self) -> list[Worker]:
-        return [worker for worker in (self.prefill, self.decode, self.refuge) if worker]
-
-    def may_have_killed(self, worker: Worker) -> bool:
-        return worker in self.sent and worker.heard >= self.sent[worker]
 
 
 @dataclass
@@ -119,8 +95,9 @@ class Dispatcher:
         self.router, self._patience, self._balance = router, patience, balance
         self.retries = self.moves = self.role_changes = 0
         self.queued: set[str] = set()  # requests that no decode worker has sent a token of yet
-        self._flights: dict[str, _Flight] = {}
-        self._stranded: dict[_Flight, _Stranded] = {}
+        self._flights: dict[str, Flight] = {}
+        self._stranded: dict[Flight, _Stranded] = {}
+        self._lost: dict[str, bool] = {}  # and whether each has missed a flush
         self._actions: list[Action] = []
 
     @classmethod
@@ -138,6 +115,12 @@ class Dispatcher:
         actions, self._actions = self._actions, []
         return actions
 
+    def page_namer(self, fingerprint: str) -> Callable[[str, list[int]], list[int]]:
+        """A pure function from a cache salt and a prompt to `names` for `start`. Any thread may call it."""
+        if self.router.policy != "cache-aware" or not (decodes := self.router.fleet("decode", fingerprint)):
+            return lambda salt, prompt: []
+        return partial(short_names, fingerprint, page_size=decodes[0].info.fingerprint.page_size)
+
     def start(
         self,
         job: Job,
@@ -146,21 +129,28 @@ class Dispatcher:
         *,
         let_in: bool = False,
         names: list[int] | None = None,
+        model: str | None = None,
+        beside: str | None = None,
+        buffered: bool = False,
     ) -> None:
         """Raises ApiError if no worker could take it. No full queue refuses one that was `let_in` already.
 
         `others` name further choices. Their first attempt is the job's own, and after it each is on its own.
         `names` are those of the prompt's pages, if it has been hashed already.
+        `model` is the name that was asked for, where one set of weights is served under several.
+        `beside` is a job of the same reply, whose weights it keeps to. For `buffered`, see Reply.
         """
-        if self.router.policy != "cache-aware" or not (decodes := self.router.fleet("decode", fingerprint)):
-            names = []
-        elif names is None:
-            names = short_names(
-                fingerprint, job.cache_salt, job.prompt, decodes[0].info.fingerprint.page_size
-            )
+        if names is None or self.router.policy != "cache-aware":
+            names = self.page_namer(fingerprint)(job.cache_salt, job.prompt)
         route = self.router.route(job, fingerprint, names, generated=0 if let_in else None)
+        if beside in self._flights:
+            reply = self._flights[beside].reply
+        else:
+            info = route.reader.info if route.decode is None else route.decode.info
+            reply = Reply(fingerprint, replace(info, model=model or info.model), buffered)
+        prompt = Prompt(job.id if others else "", 1 + len(others), names, fingerprint)
         jobs = [job, *(replace(job, id=name, choice=choice) for choice, name in enumerate(others, 1))]
-        flights = [_Flight(each, fingerprint, names) for each in jobs]
+        flights = [Flight(each, reply, prompt) for each in jobs]
         for flight in flights:
             flight.family = flights if others else []
             self._flights[flight.job.id] = flight
@@ -172,6 +162,9 @@ class Dispatcher:
             self._withdraw(flight)
             self._stranded.pop(flight, None)
             self.queued.discard(request)
+            flight.prompt.choices -= 1
+            for worker in () if flight.prompt.choices else flight.prompt.keepers:
+                self._send(worker, DropPrompt(flight.prompt.name))
 
     def ping(self, worker: Worker) -> None:
         # Its load is no guide: a source that left before its receiver's first token would look lost.
@@ -180,9 +173,8 @@ class Dispatcher:
         done_with = worker.info.role if worker.status.draining and not owed else None
         worker.unanswered += 1
         indexes, candidate = self.router.policy == "cache-aware", self._balance.name if self._balance else ""
-        self._actions.append(
-            Send(worker.id, Ping(done_with, indexes, candidate, bool(done_with and worker.requests)))
-        )
+        pace = Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
+        self._send(worker, Ping(done_with, indexes, candidate, bool(done_with and worker.requests), pace))
 
     def change_role(self, worker: Worker, role: RoleName) -> None:
         """Raises ApiError if it cannot."""
@@ -195,10 +187,20 @@ class Dispatcher:
         check_change(self.router, worker)
         worker.asked_to_become = role
         self.role_changes += 1
-        self._actions.append(Send(worker.id, Become(role)))
+        self._send(worker, Become(role))
 
     def flush_caches(self) -> None:
-        self._actions += [Send(worker, Flush()) for worker in self.router.workers]
+        """Workers hear of it at different times, so no page may pass from one to another's cache."""
+        for flight in self._flights.values():
+            flight.flushed = True
+        self._lost = dict.fromkeys(self._lost, True)
+        for worker in self.router.workers.values():
+            self._flush(worker)
+
+    def _flush(self, worker: Worker) -> None:
+        worker.flushes += 1
+        self.router.index.update(worker, Holding([], [], anew=True))
+        self._send(worker, Flush())
 
     def tick(self, now: float) -> None:
         for flight, stranded in list(self._stranded.items()):
@@ -214,10 +216,15 @@ class Dispatcher:
 
     def worker_joined(self, worker: Worker) -> None:
         self.router.add(worker)
+        if self._lost.pop(worker.id, False):
+            self._flush(worker)
         self._relaunch_stranded()
 
     def worker_lost(self, worker: Worker) -> None:
         self.router.remove(worker)
+        self._lost[worker.id] = bool(worker.flushes)
+        if len(self._lost) > MAX_LOST:
+            del self._lost[next(iter(self._lost))]
         for flight in [self._flights[request] for request in worker.requests]:
             if worker is flight.refuge:
                 flight.refuge = None
@@ -229,22 +236,28 @@ class Dispatcher:
         match message:
             case Tokens(tokens):
                 for token in tokens:
-                    if flight := self._current(token.request, token.attempt):
+                    if (flight := self._current(token.request, token.attempt)) and self._may_deliver(flight):
                         self._take(flight, worker, token)
             case Status():
                 self._observe(worker, message)
-            case Holding():
+            case Holding() if not worker.flushes:
                 self.router.index.update(worker, message)
+            case Flushed():
+                worker.flushes -= 1
+            case PromptsDropped():
+                for each in self._flights.values():
+                    each.prompt.keepers.pop(worker, None)
             case Admitted(request, attempt, cached_tokens) if flight := self._current(request, attempt):
                 if worker is flight.prefill and flight.decode and flight.decode not in flight.sent:
                     # Only now, so that decode never waits for a hold that does not exist yet.
                     self._submit(flight, flight.decode)
                 if flight.cached_tokens is None:  # later, it would find its own pages
                     flight.cached_tokens = cached_tokens
-            case Scored(request, attempt) if self._current(request, attempt):
-                self._actions.append(message)
-            case Failed(request, attempt, reason, True) if flight := self._current(request, attempt):
-                self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code="invalid_grammar"))
+            case Scored(request, attempt) if flight := self._current(request, attempt):
+                if self._may_deliver(flight):
+                    self._actions.append(message)
+            case Failed(request, attempt, reason, str(fault)) if flight := self._current(request, attempt):
+                self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
             case Moving(request, attempt) if flight := self._current(request, attempt):
                 self._move(flight, worker)
             case Failed(request, attempt, reason) if flight := self._current(request, attempt):
@@ -261,39 +274,60 @@ class Dispatcher:
 
     def _relaunch_stranded(self) -> None:
         for flight in list(self._stranded):
-            with contextlib.suppress(ApiError):
+            try:
                 self._relaunch(flight, alone=False)
                 del self._stranded[flight]
+            except ApiError as error:
+                if isinstance(error, WeightsChanged):
+                    self._give_up(flight, error)
 
-    def _current(self, request: str, attempt: int) -> _Flight | None:
+    def _may_deliver(self, flight: Flight) -> bool:
+        if flight.fingerprint != flight.reply.fingerprint:
+            self._retry(flight, "the rest of its reply has started again on other weights", counts=False)
+            return False
+        flight.reply.begun = True
+        return True
+
+    def _current(self, request: str, attempt: int) -> Flight | None:
         flight = self._flights.get(request)
         return flight if flight and flight.attempt == attempt else None
 
-    def _relaunch(self, flight: _Flight, *, alone: bool) -> None:
-        route = self.router.route(
-            flight.job, flight.fingerprint, flight.names, generated=len(flight.output), alone=alone
-        )
-        self._launch([flight], route)
+    def _relaunch(self, flight: Flight, *, alone: bool) -> None:
+        """Raises ApiError if it must wait for a worker. It is WeightsChanged if it need not."""
+        job, reply = flight.job, flight.reply
+        route = partial(self.router.route, job, generated=len(flight.output), alone=alone)
+        try:
+            found = route(reply.fingerprint, flight.names(reply.fingerprint))
+        except ApiError:
+            successor = self.router.successor(reply.written_for, reply.fingerprint)
+            if successor is None or (reply.begun and not reply.buffered):
+                raise
+            if reply.begun or not successor.reads_like(reply.written_for):
+                raise WeightsChanged from None
+            found = route(successor.fingerprint, flight.names(successor.fingerprint))
+            reply.fingerprint = successor.fingerprint
+        self._launch([flight], found)
 
-    def _launch(self, flights: list[_Flight], route: Route) -> None:
+    def _launch(self, flights: list[Flight], route: Route) -> None:
         for flight in flights:
             flight.prefill, flight.decode, flight.spare = route.prefill, route.decode, route.spare
+            flight.fingerprint, flight.flushed = route.reader.fingerprint, False
             flight.first_position = len(flight.output)
             for worker in flight.workers:
-                _assign(flight, worker)
+                flight.assign(worker)
             if flight.prefill and flight is not flights[0]:
-                _set_load(flight, flight.prefill, 0)  # the prompt is read once
-        head, reader = flights[0], flights[0].workers[0]
-        reader.expect_to_read(head.job.id, Unread(route.reading.seconds, head.names))
-        self._submit(head, reader, route.reading)
+                flight.set_load(flight.prefill, 0)  # the prompt is read once
+        head = flights[0]
+        route.reader.expect_to_read(head.job.id, Unread(route.reading.seconds, head.names(head.fingerprint)))
+        self._submit(head, route.reader, route.reading)
 
-    def _ask_to_move(self, flight: _Flight, source: Worker) -> None:
+    def _ask_to_move(self, flight: Flight, source: Worker) -> None:
         flight.refuge = self.router.refuge(source, flight.job, len(flight.output))
         if flight.refuge:
-            _assign(flight, flight.refuge)  # now, or all of one step's streams would count on the same place
-            self._actions.append(Send(source.id, Move(flight.job.id, flight.attempt)))
+            flight.assign(flight.refuge)  # now, or all of one step's streams would count on the same place
+            self._send(source, Move(flight.job.id, flight.attempt))
 
-    def _move(self, flight: _Flight, source: Worker) -> None:
+    def _move(self, flight: Flight, source: Worker) -> None:
         """From here on it is a handoff like any other, with a decode worker in prefill's place."""
         refuge = flight.refuge or self.router.refuge(source, flight.job, len(flight.output))
         if refuge is None:
@@ -302,10 +336,10 @@ class Dispatcher:
         flight.prefill, flight.decode, flight.refuge, flight.family = source, refuge, None, []
         flight.first_position = len(flight.output)
         self.moves += 1
-        _assign(flight, refuge)
+        flight.assign(refuge)
         self._submit(flight, refuge)
 
-    def _submit(self, flight: _Flight, worker: Worker, reading: Reading | None = None) -> None:
+    def _submit(self, flight: Flight, worker: Worker, reading: Reading | None = None) -> None:
         hand_off = worker is flight.prefill and flight.decode is not None
         source = flight.prefill.info.peer if flight.prefill and worker is flight.decode else None
         output = flight.output[: flight.first_position]
@@ -313,14 +347,31 @@ class Dispatcher:
         for each in members or [flight]:
             each.sent[worker] = worker.heard + worker.silent
         job, family = (flight.family or [flight])[0].job, {each.job.id: each.job.choice for each in members}
-        loan, chunk = None, reading.chunk if reading else None
+        prompt, loan = flight.prompt, None
+        if worker in prompt.keepers:
+            job = replace(job, prompt=[])
+        elif prompt.name:
+            prompt.keepers[worker] = None
         if reading and reading.lender:
             loan = Loan(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
         spare_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None
-        submit = Submit(job, flight.attempt, output, hand_off, source, family, loan, chunk, spare_from)
-        self._actions.append(Send(worker.id, submit))
+        self._send(
+            worker,
+            Submit(
+                job,
+                flight.attempt,
+                output,
+                hand_off,
+                source,
+                family,
+                loan,
+                spare_from,
+                flight.flushed,
+                prompt.name,
+            ),
+        )
 
-    def _take(self, flight: _Flight, worker: Worker, arrived: Token) -> None:
+    def _take(self, flight: Flight, worker: Worker, arrived: Token) -> None:
         if arrived.request in worker.queued:
             worker.unreported.append(worker.queued.pop(arrived.request))
             worker.has_read(arrived.request)
@@ -330,21 +381,23 @@ class Dispatcher:
         while token := flight.early.pop(len(flight.output), None):
             flight.output.append(token.id)
             cached = flight.cached_tokens or 0
-            self._actions.append(Deliver(token.request, token.id, token.finish, cached, token.score))
+            self._actions.append(
+                Deliver(token.request, token.id, token.finish, cached, token.score, flight.fingerprint)
+            )
             if flight.prefill:
-                _set_load(flight, flight.prefill, 0)
+                flight.set_load(flight.prefill, 0)
                 if token.position > flight.first_position:
                     del flight.prefill.requests[token.request]
                     flight.prefill = None  # decode has committed
             if flight.decode:
-                _set_load(flight, flight.decode, len(flight.job.prompt) + len(flight.output))
+                flight.set_load(flight.decode, len(flight.job.prompt) + len(flight.output))
             if token.finish:
                 self.cancel(token.request)
                 return
         if worker.status.draining and worker is flight.decode and not (flight.prefill or flight.refuge):
             self._ask_to_move(flight, worker)
 
-    def _retry(self, flight: _Flight, reason: str, *, alone: bool = False, counts: bool = True) -> None:
+    def _retry(self, flight: Flight, reason: str, *, alone: bool = False, counts: bool = True) -> None:
         """An attempt `counts` unless the request cannot have been the cause of its failure."""
         self._withdraw(flight)
         flight.attempt += 1
@@ -356,6 +409,9 @@ class Dispatcher:
             return
         try:
             self._relaunch(flight, alone=alone)
+        except WeightsChanged as error:
+            self._give_up(flight, error)
+            return
         except ApiError as error:
             stranded = self._stranded[flight] = _Stranded(unavailable(f"{reason}, and {error}"))
             if not self._patience:
@@ -364,31 +420,17 @@ class Dispatcher:
         self.retries += 1
         self._actions.append(Retried(flight.job.id, reason))
 
-    def _give_up(self, flight: _Flight, error: ApiError) -> None:
+    def _give_up(self, flight: Flight, error: ApiError) -> None:
         self.cancel(flight.job.id)
         self._actions.append(GiveUp(flight.job.id, error))
 
-    def _withdraw(self, flight: _Flight) -> None:
+    def _withdraw(self, flight: Flight) -> None:
         head, flight.family = flight.family[0].job.id if flight.family else "", []
         for worker in flight.workers:
-            _set_load(flight, worker, 0)
-            worker.queued.pop(flight.job.id, None)
-            worker.requests.pop(flight.job.id, None)
-            worker.has_read(flight.job.id)
-            if worker in flight.sent and self.router.workers.get(worker.id) is worker:
-                self._actions.append(Send(worker.id, Cancel(flight.job.id, flight.attempt, head)))
-        flight.prefill = flight.decode = flight.refuge = None
-        flight.sent.clear()
-        flight.early.clear()
-        flight.loads.clear()
+            if worker in flight.sent:
+                self._send(worker, Cancel(flight.job.id, flight.attempt, head))
+        flight.leave_workers()
 
-
-def _assign(flight: _Flight, worker: Worker) -> None:
-    tokens = worker.queued[flight.job.id] = len(flight.job.prompt) + len(flight.output)
-    worker.requests[flight.job.id] = None
-    _set_load(flight, worker, tokens)
-
-
-def _set_load(flight: _Flight, worker: Worker, tokens: int) -> None:
-    worker.load += tokens - flight.loads.get(worker, 0)
-    flight.loads[worker] = tokens
+    def _send(self, worker: Worker, message: ToWorker) -> None:
+        if self.router.workers.get(worker.id) is worker:  # or it has been lost
+            self._actions.append(Send(worker.id, message))

@@ -36,6 +36,7 @@ class Worker:
     unanswered: int = 0  # pings since the last of them
     last_picked: int = 0
     asked_to_become: RoleName | None = None  # until its status shows that it has heard
+    flushes: int = 0  # that it has not answered. Until then, what it says of its cache is stale
     bit: int = 0  # stands for it in the page index
     fingerprint: str = field(init=False)
     meeting_points: frozenset[str] = field(init=False)  # two workers can pair if they share one
@@ -63,6 +64,17 @@ class Worker:
     @property
     def silent(self) -> bool:
         return self.unanswered >= SILENT_PINGS
+
+    def can_pull_from(self, source: "Worker") -> bool:
+        return not (self.meeting_points.isdisjoint(source.meeting_points) or source.id in self.status.failing)
+
+    def reads_like(self, other: WorkerInfo) -> bool:
+        """Whether the same tokens mean the same to both."""
+        ours = self.info
+        return (ours.fingerprint.tokenizer, ours.vocab_size) == (
+            other.fingerprint.tokenizer,
+            other.vocab_size,
+        )
 
     def tokens_besides(self, pages: int) -> int:
         """How many tokens fit in the rest of its pool."""

@@ -33,7 +33,6 @@ class Reading(NamedTuple):
     wait: float  # until the first token
     lender: Worker | None = None
     patience: float = 0.0  # how long the loan is worth waiting for
-    chunk: int | None = None  # the most tokens in a step that keep its streams within their target
 
     @property
     def cost(self) -> float:
@@ -59,8 +58,8 @@ class Forecast:
         self._index, self._targets, self._page_size, self._turn = index, targets, page_size, turn
         self.tokens, self._steps = len(job.prompt) + generated, min(job.max_tokens - generated, HORIZON)
         reusable = (job.score_from if job.score_from and not generated else self.tokens) - 1
-        self._names = names = names[: reusable // page_size]
-        self._deepest = index.deepest(names, among)
+        self._names, self._pages = names, min(len(names), reusable // page_size)  # that could be reused
+        self._deepest = index.deepest(names, among, self._pages)
         holders = self._holders(self._deepest, among) if may_borrow else []
         self._lenders = [worker for worker in holders if not worker.silent]
         self._depths: dict[Worker, int] = {}
@@ -68,7 +67,7 @@ class Forecast:
 
     def best_cached(self, among: int) -> list[Worker]:
         """A few of those that hold the most of the prompt."""
-        return self._holders(self._index.deepest(self._names, among), among)
+        return self._holders(self._index.deepest(self._names, among, self._pages), among)
 
     def reading(self, worker: Worker) -> Reading:
         if worker not in self._readings:
@@ -113,18 +112,16 @@ class Forecast:
             saved = costs.of_prompt(cached, lent)
             if costs.of_pull(lent - cached) < saved + self._targets.slack:
                 for each in self._lenders:
-                    if not each.meeting_points.isdisjoint(worker.meeting_points):
+                    if worker.can_pull_from(each):
                         lender, pull, cached = each, costs.of_pull(lent - cached), lent
                         break
         step, chunk = costs.step, None
         if worker.info.role == "decode":
             step = self._step(worker)
-            # Once its streams alone take most of the target, prompts get as long as they do.
-            room = max(PAUSE_SHARE * self._targets.itl - step, step)
-            chunk = max(1, int(room / max(costs.of_prompt(tokens - 1, tokens), 1e-9)))
+            chunk = costs.paced_tokens(step, PAUSE_SHARE * self._targets.itl, tokens)
         steps = -(-(tokens - cached) // min(chunk or tokens, worker.info.chunk_size))
         seconds = costs.of_prompt(cached, tokens) + steps * step
-        return Reading(cached, seconds, self._backlog(worker) + pull + seconds, lender, saved, chunk)
+        return Reading(cached, seconds, self._backlog(worker) + pull + seconds, lender, saved)
 
     def _step(self, decode: Worker) -> float:
         others = decode.status.others
@@ -144,7 +141,7 @@ class Forecast:
         """With the pages that the prompts ahead of it will have filled."""
         names = self._names
         for _, theirs in islice(reversed(worker.unread.values()), LATEST_PROMPTS):
-            if depth < (most := min(len(names), len(theirs))) and names[depth] == theirs[depth]:
+            if depth < (most := min(self._pages, len(theirs))) and names[depth] == theirs[depth]:
                 depth = _shared(names, theirs, most)
         return depth
 

@@ -48,10 +48,10 @@ class PageIndex:
             return most
         return bisect_left(names, True, 0, most - 1, key=lambda name: name not in pages)
 
-    def deepest(self, names: list[int], among: int) -> int:
-        """The most leading pages that any of those workers holds."""
+    def deepest(self, names: list[int], among: int, most: int) -> int:
+        """The most leading pages, up to `most`, that any of those workers holds."""
         holders = self._holders
-        return bisect_left(names, True, key=lambda name: not holders.get(name, 0) & among)
+        return bisect_left(names, True, 0, most, key=lambda name: not holders.get(name, 0) & among)
 
     def holders(self, name: int, among: int, turn: int) -> Iterator[Worker]:
         """`turn` changes who comes first."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from common.costs import Costs
-from common.messages import Fingerprint, Job, RoleName, Status
+from common.messages import Fingerprint, Job, RoleName, Status, WorkerInfo
 from common.settings import Disaggregate, Policy
 from loadbalancer.errors import ApiError, overloaded, too_long, unavailable
 from loadbalancer.fleet import Fleet, Worker
@@ -25,6 +25,12 @@ class Route(NamedTuple):
     reading: Reading
     spare: Spare | None = None
 
+    @property
+    def reader(self) -> Worker:
+        reader = self.prefill or self.decode
+        assert reader
+        return reader
+
 
 class Router:
     def __init__(
@@ -35,11 +41,14 @@ class Router:
         self.index = PageIndex()
         self._fleets: dict[tuple[str, str | None, bool], Fleet] = {}
         self._latest_costs: dict[str, Costs] = {}  # by fingerprint
+        self._real_models: set[str] = set()  # that some worker has ever had a checkpoint's weights for
         self._picks, self._keeping = 0, Keeping()
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.id] = worker
         self.index.add(worker)
+        if not worker.info.dummy:
+            self._real_models.add(worker.info.model)
         self._fleets.clear()
         self.observe(worker, worker.status)
 
@@ -65,8 +74,13 @@ class Router:
                 if worker.info.role == role
                 and fingerprint in (None, worker.fingerprint)
                 and worker.status.draining == draining
+                and not self.is_impostor(worker)
             )
         return self._fleets[key]
+
+    def is_impostor(self, worker: Worker) -> bool:
+        """Random weights under a real model's name get no traffic, even once its real workers are gone."""
+        return worker.info.dummy and worker.info.model in self._real_models
 
     def serving(self) -> Fleet:
         """The decode workers that a request could go to now."""
@@ -91,6 +105,15 @@ class Router:
         if candidates := self.serving().by_model.get(model):
             return self._best(self._sample(candidates))
         raise _no_prefill()
+
+    def successor(self, asked: WorkerInfo, fingerprint: str) -> Worker | None:
+        """A worker that serves that model with another fingerprint; if possible, with the same tokenizer."""
+        others = [
+            each for each in self.serving().by_model.get(asked.model, ()) if each.fingerprint != fingerprint
+        ]
+        return min(
+            others, key=lambda each: (not each.reads_like(asked), each.silent, each.load), default=None
+        )
 
     def longest(self, fingerprint: str) -> int:
         """The most tokens that a prompt and its answer may have between them."""
@@ -169,7 +192,7 @@ class Router:
             info, status = worker.info, worker.status
             coming = [*worker.queued.values(), *worker.unreported]
             return (
-                bool(worker.meeting_points & source.meeting_points)
+                worker.can_pull_from(source)
                 and not worker.silent
                 and info.max_tokens >= len(job.prompt) + job.max_tokens
                 and worker.tokens_besides(status.pages.taken) - sum(coming) > len(job.prompt) + generated
@@ -180,7 +203,9 @@ class Router:
         return self._best(candidates) if candidates else None
 
     def why_unpaired(self, worker: Worker) -> str | None:
-        """Set if there are workers of the other role, and it can pair with none."""
+        """Set if it gets no traffic, or there are workers of the other role and it can pair with none."""
+        if self.is_impostor(worker):
+            return f"gets no traffic: it has dummy weights, and {worker.info.model} is a real model's name"
         other: RoleName = "decode" if worker.info.role == "prefill" else "prefill"
         others = self.fleet(other)
         if not others or any(worker.meeting_points & each.meeting_points for each in others):
@@ -190,18 +215,21 @@ class Router:
         return f"pairs with no {other} worker: the nearest differs in {', '.join(differences) or 'transport'}"
 
     def paths(self, worker: Worker) -> dict[str, str]:
-        """What has really carried KV between it and each of its peers."""
+        """What has really carried KV between it and each of its peers. Its own reads come first."""
         pullers = (each for each in self.workers.values() if worker.id in each.status.paths)
-        return worker.status.paths | {each.id: each.status.paths[worker.id] for each in pullers}
+        return {each.id: each.status.paths[worker.id] for each in pullers} | worker.status.paths
 
     def _choose(
         self, prefills: list[Worker], decodes: list[Worker], forecast: Forecast, wanted: int
     ) -> Route:
         """`wanted` is how many tokens."""
+        if wanted > 1 and any(each.status.failing for each in decodes):
+            # Under any --disaggregate: after a failed handoff, decode would compute the prompt anyway.
+            prefills = [each for each in prefills if any(decode.can_pull_from(each) for decode in decodes)]
         if prefills:
             prefill = self._best(prefills, lambda each: forecast.reading(each).cost)
             reading = forecast.reading(prefill)
-            paired = [each for each in decodes if not each.meeting_points.isdisjoint(prefill.meeting_points)]
+            paired = [each for each in decodes if each.can_pull_from(prefill)]
             # A new decode worker times its first step after a handoff, which idle ones must not forestall.
             timed = all(each.status.costs.knows_streams or each.silent for each in paired)
             auto = self.disaggregate == "auto" and timed

@@ -24,7 +24,7 @@ class PrefillRole:
             if sequence is None:
                 sequence = roster.next_waiting()
                 # The whole prompt at once, so that decode never holds pages for one that cannot finish.
-                if sequence is None or not roster.admit(sequence, len(sequence.tokens)):
+                if sequence is None or not roster.admit(sequence, sequence.length):
                     break
                 plan.admitted.append(sequence)
             plan.work[sequence] = min(sequence.pending, budget)

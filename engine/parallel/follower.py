@@ -17,7 +17,7 @@ from engine.models.source import fetch_config
 from engine.mover import Mover
 from engine.parallel import messages
 from engine.parallel.group import Meeting
-from engine.parallel.messages import Bye, Exposed, Fetch, Fetched, Forget, Step, ToFollower, Welcome
+from engine.parallel.messages import Bye, Distrust, Exposed, Fetch, Forget, Step, ToFollower, Welcome
 from engine.parallel.shard import Shard
 from engine.routes import Routes
 
@@ -75,7 +75,9 @@ class Follower:
         warned = False
         while True:
             try:
-                link = Link(self._leader, ToFollower, self._settings.cluster_secret, messages.FROZEN_AFTER_S)
+                # A step lists each stream's pages, so the pool bounds it, and not the usual limit.
+                secret = self._settings.cluster_secret
+                link = Link(self._leader, ToFollower, secret, messages.FROZEN_AFTER_S, limited=False)
             except ConnectionError as error:
                 raise UserError(f"{error}. Check --dist-init-addr.") from None
             link.send(hello)
@@ -103,6 +105,8 @@ class Follower:
                     self._tasks.start(self._fetch(link, message))
                 case Forget(endpoints):
                     self._mover.forget(endpoints)
+                case Distrust(endpoints):
+                    self._mover.distrust(endpoints)
                 case Exposed(pages, change):
                     self._mover.expose(pages, change)
                 case Bye():
@@ -112,4 +116,4 @@ class Follower:
         await asyncio.wrap_future(self._step_thread.submit(self._runner.forward, step.unpack()))
 
     async def _fetch(self, link: Link, fetch: Fetch) -> None:
-        link.send(Fetched(fetch.id, await self._mover.fetch(fetch)))
+        link.send(await self._mover.fetch(fetch))

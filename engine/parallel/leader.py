@@ -15,7 +15,6 @@ from engine.parallel.messages import (
     ASSEMBLE_S,
     FROZEN_AFTER_S,
     Bye,
-    Carried,
     Drain,
     Fetch,
     Fetched,
@@ -40,7 +39,7 @@ class Followers:
         self._ranks: dict[bytes, int] = {}  # by link
         self._hellos: asyncio.Queue[tuple[bytes, Hello]] = asyncio.Queue()
         self._ready: asyncio.Queue[tuple[int, Ready]] = asyncio.Queue()
-        self._fetches: dict[int, asyncio.Queue[Fetched]] = {}
+        self._fetches: dict[int, asyncio.Queue[tuple[int, Fetched]]] = {}
         self._met = False
 
     async def watch(self) -> None:
@@ -78,12 +77,13 @@ class Followers:
             for link in self._ranks:
                 self._listener.send(link, message)
 
-    async def fetch(self, fetch: Fetch) -> list[Carried]:
-        replies = self._fetches[fetch.id] = asyncio.Queue[Fetched]()
+    async def fetch(self, fetch: Fetch) -> list[Fetched]:
+        """By rank."""
+        replies = self._fetches[fetch.id] = asyncio.Queue[tuple[int, Fetched]]()
         self.tell(fetch)
-        reads = [read for _ in range(self.count) for read in (await replies.get()).reads]
+        fetched = dict([await replies.get() for _ in range(self.count)])
         del self._fetches[fetch.id]
-        return reads
+        return [fetched[rank] for rank in sorted(fetched)]
 
     async def dismiss(self, error: str | None) -> None:
         if self._ranks:
@@ -111,7 +111,7 @@ class Followers:
             case Ready():
                 self._ready.put_nowait((self._ranks[link], message))
             case Fetched():
-                self._fetches[message.id].put_nowait(message)
+                self._fetches[message.id].put_nowait((self._ranks[link], message))
             case Drain():
                 signal.raise_signal(signal.SIGTERM)
 

@@ -86,9 +86,16 @@ class Fetched(Message, frozen=True):
 
     id: int
     reads: list[Carried]
+    checksums: list[int]  # this rank's part of each page's, unless a read failed
 
 
 class Forget(Message, frozen=True):
+    endpoints: list[bytes]
+
+
+class Distrust(Message, frozen=True):
+    """Pages from these have failed their checksums."""
+
     endpoints: list[bytes]
 
 
@@ -105,5 +112,5 @@ class Bye(Message, frozen=True):
     error: str | None = None
 
 
-ToFollower = Welcome | Probe | Step | Fetch | Forget | Exposed | Bye
+ToFollower = Welcome | Probe | Step | Fetch | Forget | Distrust | Exposed | Bye
 ToLeader = Hello | Ready | Fetched | Drain

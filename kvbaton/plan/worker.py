@@ -5,19 +5,19 @@ leaves a batch, one scheduled step stands for a run of them.
 """
 
 import math
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from common.messages import Fingerprint, Move, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
+from common.messages import Fingerprint, Job, Move, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
 from common.profile import WorkerProfile
 from decode.role import DecodeRole
 from engine.clients import Tell
-from engine.core import Core, Identity
+from engine.core import Core
+from engine.intake import Identity, Intake
 from engine.meter import shape_of
+from engine.prompt import Prompt
 from engine.roster import Capacity
-from engine.sequence import Sequence
 from engine.step import Outcome, Sample, Span
 from kvtransfer.holds import Reply
 from kvtransfer.protocol import Limits, ToReceiver, ToSource
@@ -31,25 +31,25 @@ LONGEST_RUN_S = 0.5
 BALANCER = b"lb"
 
 
-class _Core(Core):
+class _Intake(Intake):
     """Every token is 0, and a prompt's pages have the names that the workload gives them."""
 
     names: list[int]  # of the prompt that is being submitted
 
-    def _knows(self, *tokens: Iterable[int]) -> bool:
+    def _knows(self, prompt: Prompt, others: list[int]) -> bool:
         return True
 
-    def _sequence(self, link: bytes, submit: Submit) -> Sequence:
-        sequence = super()._sequence(link, submit)
-        sequence.chain += [name.to_bytes(8) for name in self.names]
-        return sequence
+    def _prompt(self, job: Job) -> Prompt:
+        prompt = super()._prompt(job)
+        prompt.chain += [name.to_bytes(8) for name in self.names]
+        return prompt
 
+
+class _Core(Core):
     def make_room(self, steps: int) -> bool:
         """Gives each sequence of the step the pages for that many, if all can have them."""
         roster = self.roster
-        lacking = [
-            (each, roster.pages_for(len(each.tokens) + steps - 1) - len(each.pages)) for each in self.step
-        ]
+        lacking = [(each, roster.pages_for(each.length + steps - 1) - len(each.pages)) for each in self.step]
         pages = roster.pool.reserve([], sum(count for _, count in lacking if count > 0))
         for sequence, count in lacking if pages else ():
             sequence.pages.extend(pages.pop() for _ in range(count) if pages)
@@ -57,8 +57,9 @@ class _Core(Core):
 
     def skip(self, steps: int) -> None:
         for sequence in self.step:
-            self.counters.context_tokens += steps * len(sequence.tokens)
-            sequence.tokens += [0] * steps
+            self.counters.context_tokens += steps * sequence.length
+            sequence.output += [0] * steps
+            sequence.length += steps
             sequence.computed += steps
         self.counters.tokens_generated += steps * len(self.step)
 
@@ -81,6 +82,7 @@ class Worker:
         capacity = Capacity(pages, page_size, info.max_tokens, profile.chunk_size, profile.max_running)
         identity = Identity(name, fingerprint.digest(), info.vocab_size, 0)
         self.core = _Core(identity, capacity, [PrefillRole(), DecodeRole()], role, Limits())
+        self.core.intake = self._intake = _Intake(identity, capacity)
         self.has_news = True  # that a status would show
         self._wire_free = 0.0
         self._spans: list[Span] = []
@@ -92,7 +94,7 @@ class Worker:
 
     def from_balancer(self, message: ToWorker) -> None:
         if isinstance(message, Submit):
-            self.core.names = self._replay.names(message.job.id)
+            self._intake.names = self._replay.names(message.job.id)
         self.core.from_balancer(BALANCER, message, self._replay.now)
         self._react(interrupt=isinstance(message, Move))
 
@@ -110,7 +112,7 @@ class Worker:
         self.has_news = bool(self.core.roster.sequences or self.core.draining)
 
     def _read_ended(self, read: Read) -> None:
-        self.core.read_ended(read, None, self._replay.now)
+        self.core.read_ended(read, [read.checksums], self._replay.now)
         self._react()
 
     def _react(self, *, interrupt: bool = False) -> None:

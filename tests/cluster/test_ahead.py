@@ -36,13 +36,18 @@ def test_answers_are_the_same_through_a_pair_on_two_ranks_and_after_failover(tal
         Server("decode", *flags, "--tp", 2, program=program) as group,
         Server("decode", *flags, program=program) as single,
     ):
-        expected = answers(plain)
+        expected, split = answers(plain), ("--disaggregate", "always")
         assert [choices[0][1] for choices in expected] == ["length"] * 3 + ["stop"] * 2
         for decode in (group, single):
-            with ForkedServer("lb", "--prefill", prefill.url, "--decode", decode.url) as balancer:
+            with ForkedServer("lb", "--prefill", prefill.url, "--decode", decode.url, *split) as balancer:
                 balancer.workers(2)
                 assert answers(balancer) == expected
-                balancer.idle()
+                # The next turn fetches pages that were filled while a step ran ahead.
+                before, prompt = balancer.idle()[0], [9, int(decode is group)]
+                balancer.tokens(prompt + balancer.tokens(prompt, 50), 1)
+                after = balancer.idle()[0]
+                assert after["prompt_tokens_borrowed"] == before["prompt_tokens_borrowed"] + 48
+                assert after["checksum_failures"] == 0
             assert decode.output().count("a step ahead") > 20
 
         with ForkedServer("lb", "--decode", group.url, single.url) as balancer:

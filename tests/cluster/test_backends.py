@@ -7,6 +7,8 @@ import signal
 import psutil
 import pytest
 
+from kvtransfer.strikes import MAX_STRIKES
+from tests.support.flipping import Flips
 from tests.support.forked import split_cluster
 from tests.support.models import assert_greedy
 from tests.support.processes import at_once, eventually, require_backend, token_of
@@ -15,8 +17,11 @@ PATHS = {"auto": "shm", "tcp": "tcp", "shm": "shm", "mooncake": "mooncake/tcp", 
 
 
 @pytest.mark.parametrize("backend", PATHS)
-def test_every_backend_gives_transformers_tokens_and_shows_its_path(smollm, backend):
+def test_every_backend_gives_transformers_tokens_even_with_a_flipped_byte(
+    smollm, backend, tmp_path, monkeypatch
+):
     require_backend(backend)
+    flips = Flips(tmp_path, monkeypatch)
     prompts = [random.Random(length).choices(range(1000, 9000), k=length) for length in (1, 16, 33, 100)]
     flags = "--dtype", "float32", "--chunked-prefill-size", 32, "--kv-cache-tokens", 512
     with split_cluster("--model", smollm, "--transfer-backend", backend, *flags) as (server, *workers):
@@ -31,6 +36,34 @@ def test_every_backend_gives_transformers_tokens_and_shows_its_path(smollm, back
         assert f"comes over {PATHS[backend]}" in workers[1].output()
         for worker in workers:
             assert worker.output().count("not RDMA") == (1 if backend in ("mooncake", "nixl") else 0)
+
+        assert decode["checksum_failures"] == 0
+        for share in (0, 1):  # in a full page, and past the last token of a partial one
+            flips.next_read(share=share)
+            assert_greedy(smollm, prompts[2], server.tokens(prompts[2], 8, cache_salt=f"flipped at {share}"))
+        assert server.idle()[1]["checksum_failures"] == server.cluster()["retries"] == 2
+        assert workers[1].metrics()["kvbaton_checksum_failures_total",] == 2
+        assert f"over {PATHS[backend]} failed its checksum" in workers[1].output()
+
+
+def test_a_pair_whose_pages_keep_coming_wrong_is_rested_and_goes_on_over_the_next_backend(
+    tiny, tmp_path, monkeypatch
+):
+    flips, prompt = Flips(tmp_path, monkeypatch), list(range(20))
+    with split_cluster("--model", tiny) as (server, _, decode):
+        for attempt in range(MAX_STRIKES):
+            flips.next_read()
+            assert_greedy(tiny, prompt, server.tokens(prompt, 4, cache_salt=str(attempt)))
+        eventually(lambda: "load balancers avoid this pair" in decode.output())
+
+        def paths():
+            assert_greedy(tiny, prompt, server.tokens(prompt, 4))
+            return list(server.cluster()["workers"][1]["paths"].values())
+
+        eventually(lambda: paths() == ["tcp"])
+        assert server.cluster()["retries"] == MAX_STRIKES
+        metrics = decode.metrics()
+        assert all(metrics["kvbaton_transfer_bytes_total", path] for path in ("shm", "tcp"))
 
 
 @pytest.mark.parametrize("backend", ["tcp", "shm", "mooncake", "nixl"])

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from kvtransfer.transport import THREADS_PER_PEER
+from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy, save_llama
 from tests.support.processes import Server, at_once, eventually
 
@@ -67,6 +68,35 @@ def test_clients_that_leave_while_running_or_queued_stop_their_work(pair):
         eventually(lambda: pair.cluster()["workers"][0]["pages"]["in_use"] == 0)
     assert pair.idle()[1]["tokens_generated"] - before < 30_000
     assert pair.cluster()["requests"] == 0
+
+
+def test_a_flush_misses_no_page_of_a_request_that_is_still_running(pair):
+    prompt = [11] * 40
+    with pair.stream(prompt, 30_000) as events:
+        next(events), next(events)
+        pair.http.post("/flush_cache").raise_for_status()
+    assert [row["pages"]["cached"] for row in pair.idle()] == [0, 0]
+    usages = [pair.complete(prompt, 2)["usage"] for _ in range(2)]
+    assert [each["prompt_tokens_details"]["cached_tokens"] for each in usages] == [0, 32]
+
+
+def test_dummy_weights_serve_a_name_only_until_real_ones_have_had_it(tiny):
+    body = {"prompt": PROMPT, "max_tokens": 2}
+    with (
+        ForkedServer("decode", "--model", tiny, "--load-format", "dummy") as dummy,
+        ForkedServer("decode", "--model", tiny) as real,
+        ForkedServer("lb", "--decode", dummy.url) as balancer,
+    ):
+        balancer.ready().tokens(PROMPT, 2)
+        registration = {"mode": "decode", "registry_url": real.url}
+        balancer.http.post("/register", json=registration).raise_for_status()
+        balancer.workers(2)
+        for _ in range(3):
+            assert_greedy(tiny, PROMPT, balancer.tokens(PROMPT, 5))
+        real.process.kill()
+        [row] = balancer.workers(1)
+        assert "dummy weights" in row["unpaired"]
+        assert balancer.http.post("/v1/completions", json=body).status_code == 503
 
 
 def test_threads_and_sockets_stay_flat(pair):

@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support.forked import ForkedServer
+from tests.support.flipping import Flips
+from tests.support.forked import ForkedServer, split_cluster
 from tests.support.models import assert_greedy, save_llama
 from tests.support.processes import Server, alive, at_once, eventually, free_port, token_of
 
@@ -60,6 +61,24 @@ def test_a_real_model_between_sizes_of_one_and_three(smollm):
 def test_more_ranks_than_kv_heads(tmp_path):
     model = save_llama(tmp_path, num_attention_heads=8, attention_bias=True, mlp_bias=True)
     check_pairs(model, [(2, 4), (4, 2)], "--transfer-backend", "tcp")
+
+
+def test_each_ranks_copy_of_a_head_is_checked_and_so_is_a_prefix_fetch(tmp_path, monkeypatch):
+    model = save_llama(tmp_path / "model", num_attention_heads=8, num_key_value_heads=2)
+    flips, prompt = Flips(tmp_path, monkeypatch), list(range(20))
+    with split_cluster("--model", model, "--kv-cache-tokens", 1024, decode=(4,)) as (server, *_):
+        for rank in range(4):
+            flips.next_read(rank)
+            assert_greedy(model, prompt, server.tokens(prompt, 3, cache_salt=f"rank {rank}"))
+            server.tokens(prompt, 3, cache_salt=f"sound {rank}")  # or the pair would be rested
+        for salt in ("sound", "flipped"):
+            turn = prompt + server.tokens(prompt, 50, cache_salt=salt)
+            if salt == "flipped":
+                flips.next_read()
+            assert_greedy(model, turn, server.tokens(turn, 1, cache_salt=salt))
+        prefill, decode = server.idle()
+        assert (decode["checksum_failures"], server.cluster()["retries"]) == (4, 4)
+        assert (prefill["checksum_failures"], prefill["prompt_tokens_borrowed"] > 0) == (1, True)
 
 
 @pytest.mark.parametrize(("rank", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGKILL)])

@@ -1,3 +1,6 @@
+import pytest
+
+from common.costs import Costs
 from tests.simulator.world import World
 
 
@@ -48,3 +51,45 @@ def test_short_requests_do_not_starve_one_that_needs_the_whole_pool():
     assert len(short) > 10
     assert not any(each.output for each in short[3:])
     world.settle()
+
+
+def paced_world(**conditions):
+    """A step may have two prompt tokens beside a stream."""
+    return World(
+        chunk=32, costs=Costs(0.01, 0.06, 0, 1e-3, 0, 1e-3, 1e-5), disaggregate="always", **conditions
+    )
+
+
+def prompt_tokens_beside_streams(node):
+    return [sum(step) - step.count(1) for step in node.steps if 1 in step and max(step) > 1]
+
+
+def test_a_preempted_stream_is_recomputed_at_the_pace_of_the_others():
+    world = paced_world(decode=[16], step=0.01)
+    world.wait(1)
+    for start, prompt, answer in (0, 2, 50), (1, 12, 16), (2, 24, 30):
+        request = world.submit([start] * prompt, answer)
+        world.run(until=lambda request=request: len(request.output) > 1)
+    world.run(until=lambda: world["d0"].counters.preemptions)
+    world["d0"].pool.flush()
+    world.settle()
+    assert set(prompt_tokens_beside_streams(world["d0"])) == {2}
+
+
+@pytest.mark.parametrize("fault", ["failover", "failed read"])
+def test_so_is_a_request_that_is_retried(fault):
+    world = paced_world(decode=[64], step=0.01)
+    stream = world.submit([1], 200)
+    world.run(until=lambda: len(stream.output) > 1)
+    if fault == "failed read":
+        world.break_path(world["d0"], world["p0"], fault, 9)
+    else:
+        world.add_worker("d1", 16)
+        world.run(until=lambda: "d1" in world.dispatcher.router.workers)
+    request = world.submit(range(20), 9)
+    if fault == "failover":
+        world.run(until=lambda: len(request.output) > 1)
+        world.kill(world["p0"])
+        world.kill(world["d1"])
+    world.settle()
+    assert set(prompt_tokens_beside_streams(world["d0"])) == {2}

@@ -103,7 +103,7 @@ def test_a_prompt_that_decode_reads_is_cut_to_keep_its_streams_within_their_targ
     world.run(until=lambda: stream.output)
     world.submit(range(10, 40), 1)
     world.settle()
-    assert max(map(sum, world["d0"].steps)) == 1 + 12
+    assert max(map(sum, world["d0"].steps)) == 1 + 11
     world.submit(range(11, 41), 1)  # with no stream, nothing holds it back
     world.settle()
     assert world["d0"].steps[-1] == [30]

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from common.hashing import short_name
-from common.messages import PING_EVERY_S, Ping, Scored, Submit
+from common.messages import PING_EVERY_S, Flush, Ping, Scored, Submit
 from common.settings import BalancerSettings
 from loadbalancer.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
 from loadbalancer.errors import ApiError
@@ -33,6 +33,7 @@ class Balancer(Process):
         self.dispatcher = Dispatcher.of(settings, name, self.clock.rng)
         self.router = self.dispatcher.router
         self._attending, self._links = {}, {}
+        self._flushed = 0.0
         self.after(TICK_S, self._tick)
 
     def start(self, request, *others):
@@ -40,7 +41,7 @@ class Balancer(Process):
         self.note("starts", request.job, *(each.job.id for each in others))
         try:
             self.router.check_room()
-            self.dispatcher.start(request.job, DIGEST, [each.job.id for each in others])
+            self.dispatcher.start(request.job, DIGEST, [each.job.id for each in others], **request.routing)
         except ApiError as error:
             assert not self.dispatcher.take_actions(), "a refused request has cost a worker something"
             for each in (request, *others):
@@ -58,6 +59,11 @@ class Balancer(Process):
         if worker := self.router.workers.get(name):
             with contextlib.suppress(ApiError):
                 self.dispatcher.change_role(worker, "decode" if worker.info.role == "prefill" else "prefill")
+        self._act()
+
+    def flush(self):
+        self._flushed = self.clock.now
+        self.dispatcher.flush_caches()
         self._act()
 
     def leftovers(self):
@@ -128,6 +134,11 @@ class Balancer(Process):
             match action:
                 case Send(worker, message):
                     self._links[worker].send(message)
+                    if isinstance(message, Flush):
+                        self._links[worker].flushes.append(self._flushed)
+                    self.clock.seen["prompt sent once"] += (
+                        isinstance(message, Submit) and not message.job.prompt
+                    )
                     if isinstance(message, Submit) and not (message.attempt or message.source):
                         spared = self.router.disaggregate == "auto" and self.router.fleet("prefill")
                         kept = self.router.workers[worker].info.role == "decode"

@@ -39,15 +39,25 @@ class Memory:
     def __init__(self, pages):
         self.pages = [[None] * PAGE for _ in range(pages)]
         self.exposed = [0] * pages  # how many holds offer each
+        self.born = [0.0] * pages  # when each one's first slot was computed, on whichever worker
+
+    def checksum(self, page):
+        return hash(tuple(slot or 0 for slot in self.pages[page]))
+
+    def copy(self, page, source, theirs):
+        self.pages[page][:], self.born[page] = source.pages[theirs], source.born[theirs]
+
+    def flip(self, page, slot=0):
+        self.pages[page][slot] = (self.pages[page][slot] or 0) ^ 1
 
     def read(self, pages):
         return [slot for page in pages for slot in self.pages[page]]
 
-    def compute(self, span, truth):
+    def compute(self, span, truth, now):
         """Runs one span of a step."""
         start, end = span.start, span.end
         if span.copy is not None:
-            self.pages[span.pages[start // PAGE]][:] = self.pages[span.copy]
+            self.copy(span.pages[start // PAGE], self, span.copy)
         assert span.tokens == truth.tokens[start:end], "a step runs the wrong tokens"
         assert self.read(span.pages)[:start] == truth.slots[:start], "a step reads wrong KV"
         written = truth.slots[start:end] + [None] * (-end % PAGE if span.scrub else 0)
@@ -55,11 +65,14 @@ class Memory:
             page = span.pages[at // PAGE]
             assert not self.exposed[page], "a step writes to a page that is on offer"
             self.pages[page][at % PAGE] = slot
+            if not at % PAGE:
+                self.born[page] = now
         last, scores = truth.slots[end - 1], []
         if scoring := span.scoring:
             scores.append(list(map(score, truth.slots[start + scoring.row : end], scoring.tokens)))
         tokens = (sample(last, draw.sampling.seed, draw.choice, draw.position) for draw in span.draws)
-        return Outcome(list(map(Sample, tokens)), scores)
+        checksums = {page: self.checksum(page) for page in span.finished_pages(PAGE)}
+        return Outcome(list(map(Sample, tokens)), scores, checksums)
 
     def expose(self, pages, change):
         for page in pages:

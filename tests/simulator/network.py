@@ -41,6 +41,7 @@ class End:
     def __init__(self, owner, name):
         self.owner, self.name = owner, name
         self.far, self.open, self._inbox = None, True, deque()
+        self.flushes = deque()  # when each Flush on its way was asked for
         owner.ends.append(self)
 
     def send(self, message):

@@ -2,14 +2,15 @@
 
 from kvtransfer.protocol import Limits
 from loadbalancer.dispatcher import MAX_ATTEMPTS, PROGRESS_TOKENS
-from tests.simulator.model import Truth, score
+from tests.simulator.model import DIGEST, Truth, score
 
 
 class Request:
-    def __init__(self, job, balancer, poison=False):
+    def __init__(self, job, balancer, poison=False, **routing):
         """A poison request kills each worker that computes it."""
         self.job, self.balancer, self.poison = job, balancer, poison
-        self.truth = Truth(job)
+        self.truth, self.routing = Truth(job), routing  # the latter for Dispatcher.start
+        self.fingerprints, self.error = set(), None  # those that its tokens came from
         self.output, self.cached = [], None
         self.scores = {}  # of its prompt
         self.choices = [self]
@@ -35,6 +36,7 @@ class Request:
             assert self.scores == dict(enumerate(right, first)), f"{self.job.id} lacks its prompt's scores"
             self._clock.seen["scored prompt"] += 1
         self.output.append(deliver.token)
+        self.fingerprints.add(deliver.fingerprint)
         self.cached = deliver.cached_tokens
         if deliver.finish:
             self.end(deliver.finish)
@@ -56,11 +58,14 @@ class Request:
         if f"last of {MAX_ATTEMPTS} attempts" in str(error):
             self._attempt_failed(str(error))
             allowed, cause = self._fruitless >= MAX_ATTEMPTS, "attempts spent"
+        elif error.code == "weights_changed":
+            allowed, cause = not self.output or self.routing.get("buffered"), "weights changed"
         else:
             waited = not patience or self._clock.now >= self._retried_at + patience
             allowed, cause = waited and not self._servable(), "stranded for good"
         assert allowed, f"{self.job.id} fails too soon: {error}"
         self._clock.seen[cause] += 1
+        self.error = error
         self.end(error.status)
 
     def _attempt_failed(self, reason):
@@ -78,7 +83,8 @@ class Request:
         router, prompt = self.balancer.router, len(self.job.prompt)
 
         def fits(role, tokens):
-            ready = (each.info for each in router.workers.values() if not each.status.draining)
+            ours = (each for each in router.workers.values() if each.fingerprint == DIGEST)
+            ready = (each.info for each in ours if not each.status.draining)
             return any(info.role == role and info.max_tokens >= tokens for info in ready)
 
         needs_prefill = router.disaggregate == "always" and not self.output

@@ -64,7 +64,9 @@ class _Scenario:
         self._lasts = 0.0  # until when faults and traffic are planned
         self._stems = [rng.choices(range(VOCABULARY), k=18) for _ in range(3)]
         self._faults = [self._drain, self._change_role] * 2 + [self._drain, self._long_step, self._misreport]
+        self._faults += [self._flush]
         if not calm:
+            self._faults += [self._cut_reads, self._break_path]
             self._faults += [self._kill, self._freeze, self._reset] * 2 + [self._cut, self._vanish]
 
     def play(self):
@@ -135,6 +137,27 @@ class _Scenario:
             self._plan(rng.uniform(0, 1.2), self._arrive)
         if rng.random() < 0.4:
             self._plan(rng.uniform(0, 0.6), rng.choice(self._faults), seconds)
+
+    def _flush(self, _):
+        balancer = self._rng.choice([each for each in self._world.balancers if each.alive])
+        self._world.clock.seen["flush"] += 1
+        balancer.do(balancer.flush)
+
+    def _cut_reads(self, _, tries=20):
+        """It waits a little for a read to cut."""
+        world = self._world
+        if readers := [each for each in world.nodes.values() if each.transfers]:
+            world.cut_reads(self._rng.choice(readers))
+        elif tries:
+            self._plan(world.conditions.latency, self._cut_reads, _, tries - 1)
+
+    def _break_path(self, seconds):
+        rng, world = self._rng, self._world
+        reader, trouble = self._worker(), rng.choice(["failed read", "flipped bit"])
+        for source in world.nodes.values():
+            world.break_path(reader, source, trouble, seconds)
+        for _ in range(rng.randint(0, 6)):  # enough in a row for the pair to be avoided
+            self._plan(rng.uniform(0, min(seconds, 1)), self._arrive)
 
     def _misreport(self, _):
         node = self._worker()

@@ -23,6 +23,8 @@ STATES = [
     "kill", "freeze", "cut", "reset", "attempts spent", "stranded for good", "copied page", "scored prompt",
     "loan", "empty loan", "borrowed pages", "prompt kept by decode", "paced prompt", "role change",
     "step ahead", "step past a stream's end",
+    "flipped bit", "checksum failure", "read cut short", "broken path", "failing pair", "flush",
+    "prompt sent once",
     "ending stop", "ending length", "ending cancelled", "ending orphaned", "ending 429",
 ]  # fmt: skip
 
@@ -60,8 +62,16 @@ def test_without_the_quarantine_late_bytes_spoil_a_page(monkeypatch):
         play_all(range(SEEDS))
 
 
+def test_without_checksums_a_flipped_bit_is_served(monkeypatch):
+    monkeypatch.setattr(model.Memory, "checksum", lambda memory, page: 0)
+    with pytest.raises(AssertionError, match="a step reads wrong KV"):
+        play_all(range(SEEDS))
+
+
 def test_without_the_confirmation_reused_pages_are_served(monkeypatch):
-    monkeypatch.setattr(holds, "Closed", lambda hold, unbroken: Closed(hold, unbroken=True))
+    monkeypatch.setattr(model.Memory, "checksum", lambda memory, page: 0)  # which would catch them too
+    monkeypatch.setattr(model.Memory, "flip", lambda memory, page, slot: None)
+    monkeypatch.setattr(holds, "Closed", lambda hold, unbroken, flushed=False: Closed(hold, True, flushed))
     with pytest.raises(AssertionError, match="a step reads wrong KV"):
         play_all(range(SEEDS))
 

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from common.messages import Holding, Peer, Status, Submit, WorkerInfo
+from common.messages import Flush, Holding, Peer, Status, Submit, WorkerInfo
 from decode.role import DecodeRole
+from engine.actions import Compile, Entered
 from engine.clients import Tell
-from engine.core import Compile, Core, Entered, Identity
+from engine.core import Core
+from engine.intake import Identity
 from engine.roster import Capacity
 from engine.step import Outcome
 from kvtransfer.holds import Expose, Reply
 from kvtransfer.protocol import Borrow, Claim, Closed, Offer, Release
-from kvtransfer.pulls import Ask, Read
+from kvtransfer.pulls import Ask, Corrupted, Read
 from prefill.role import PrefillRole
 from tests.simulator.clock import Actor
-from tests.simulator.model import DIGEST, FINGERPRINT, PAGE, VOCABULARY, Memory
+from tests.simulator.model import FINGERPRINT, PAGE, VOCABULARY, Memory
 from tests.simulator.network import End, Process
 from tests.simulator.transfer import Transfer
 
@@ -44,22 +46,27 @@ class _Source:
 
 
 class Node(Process):
-    def __init__(self, world, address, name, pages):
+    def __init__(self, world, address, name, pages, fingerprint=FINGERPRINT, **changes):
         super().__init__(world, name)
         conditions, role = world.conditions, "prefill" if address.startswith("p") else "decode"
         capacity = Capacity(pages, PAGE, pages * PAGE, conditions.chunk, conditions.max_running)
         self.info = info(
-            name, role, pages * PAGE, address=address, chunk_size=conditions.chunk,
-            max_running=conditions.max_running, max_queued=conditions.max_queued,
+            name, role, pages * PAGE, fingerprint, address=address, chunk_size=conditions.chunk,
+            max_running=conditions.max_running, max_queued=conditions.max_queued, **changes,
         )  # fmt: skip
         roles = [PrefillRole(), DecodeRole()]
-        self.core = Core(Identity(name, DIGEST, VOCABULARY, 1), capacity, roles, role, conditions.limits)
+        self.core = Core(
+            Identity(name, fingerprint.digest(), VOCABULARY, 1), capacity, roles, role, conditions.limits
+        )
         self.counters, self.roster, self.pool = self.core.counters, self.core.roster, self.core.roster.pool
         self.memory, self.device = Memory(pages), Actor(self.clock, f"{name} gpu")
         self.stepping = []  # the sequences of the step under way
         self._ahead, self._drawn = [], []  # the next step's spans, and the last one's samples
         self.steps = []  # the sizes of every step's spans
         self.misreports = False  # it leaves out its evictions, so indexes go stale
+        self.transfers = []  # its reads under way
+        self.broken_paths = {}  # by source: what goes wrong with every read from it
+        self._flushed = 0.0  # when the last flush that it has heard of was asked for
         self._links, self._sources = {}, {}
         self._traced = set()  # the sequences that telemetry has a span open for
         self._unchecked = False
@@ -91,6 +98,9 @@ class Node(Process):
         borrowed = [each.borrowed for each in owners if each.borrowed is not None]
         self.pool.check(owned + borrowed, unfilled)
         assert {page for page, holds in enumerate(self.memory.exposed) if holds} <= {*owned}
+        if len(self.world.balancers) == 1:  # another's request may cross the flush on its way to the source
+            cached = (self.pool.find([name])[0] for name in self.pool.names)
+            assert all(self.memory.born[page] >= self._flushed for page in cached), "a flush missed a page"
         self._unchecked = False
 
     def leftovers(self):
@@ -105,6 +115,7 @@ class Node(Process):
             "open spans": len(self._traced),
             "a drain": core.draining or core.becoming,
             "loans": [*core.loans.lent, *core.loans.borrowed],
+            "prompts": len(core.intake.kept),
             "expected pages": len(self.roster._expected),
         }
         return {what: value for what, value in found.items() if value}
@@ -130,14 +141,16 @@ class Node(Process):
                     peer := message.source or (message.loan and message.loan.lender)
                 ):
                     self._sources.setdefault(peer.id, _Source(peer.control))
+                if isinstance(message, Flush):
+                    self._flushed = end.far.flushes.popleft()
                 core.from_balancer(end.name, message, now)
         self._react()
 
     def read_ended(self, read, error):
         self.note("ends", read, error or "")
-        self._sources[read.source].was_read |= error is None
+        self._sources[read.source].was_read = True
         quarantined = self.pool.counts().quarantined
-        self.core.read_ended(read, error, self.clock.now)
+        self.core.read_ended(read, error or [list(map(self.memory.checksum, read.local))], self.clock.now)
         self.clock.seen["quarantine"] += self.pool.counts().quarantined < quarantined
         self._react()
 
@@ -171,7 +184,7 @@ class Node(Process):
             self.after(DRAIN_POLL_S, self._leave_if_drained, deadline)
 
     def _step_ended(self, spans):
-        outcome = Outcome([], [])
+        outcome = Outcome([], [], {})
         for sequence, span in zip(self.stepping, spans, strict=True):
             request = self.world.requests[sequence.job.id]
             self.note("computes", sequence.job.id, f"[{span.start}:{span.end}] in", *span.pages)
@@ -182,8 +195,10 @@ class Node(Process):
                 span = span._replace(tokens=[self._drawn[~span.tokens[0]].token])
                 self.clock.seen["step ahead" if sequence.pending else "step past a stream's end"] += 1
             self.clock.seen["copied page"] += span.copy is not None
-            for whole, part in zip(outcome, self.memory.compute(span, request.truth), strict=True):
-                whole += part
+            samples, scores, checksums = self.memory.compute(span, request.truth, self.clock.now)
+            outcome.samples.extend(samples)
+            outcome.scores.extend(scores)
+            outcome.checksums.update(checksums)
         self.stepping, self._drawn = [], outcome.samples
         self.core.apply(outcome, self.clock.now)
         self._react()
@@ -195,8 +210,8 @@ class Node(Process):
         if not self.stepping and (spans := self._ahead or (self.roster.sequences and core.schedule(now))):
             self._ahead = core.schedule_ahead(now) if self.world.conditions.runs_ahead else []
             self.stepping, self._unchecked = list(self.core.step), True
-            self.clock.seen["paced prompt"] += any(
-                each.chunk == count < each.pending for each, count in self.core.step.items()
+            self.clock.seen["paced prompt"] += sum(core.step.values()) < self.info.chunk_size and any(
+                count < each.pending for each, count in core.step.items()
             )
             self.steps.append([len(span.tokens) for span in spans])
             self.device.after(
@@ -221,6 +236,9 @@ class Node(Process):
                     Transfer(self, self.world.incarnations[action.source], action)
                 case Expose(pages, change):
                     self.memory.expose(pages, change)
+                case Corrupted(source):
+                    assert (self, source) in self.world.corrupted, "a sound page is reported as corrupted"
+                    self.clock.seen["checksum failure"] += 1
                 case Compile(sequence):
                     self.after(self.clock.about(self.world.conditions.step), self._compiled, sequence)
                 case _:
@@ -231,6 +249,7 @@ class Node(Process):
 
     def _as_told(self, message):
         if isinstance(message, Status):
+            self.clock.seen["failing pair"] += bool(message.failing)
             return replace(message, costs=self.world.conditions.costs)
         if isinstance(message, Holding) and self.misreports:
             return replace(message, evicted=[])

@@ -34,7 +34,7 @@ class Conditions:
     step: float = 0.001
     runs_ahead: bool = False  # as a GPU: the next step is scheduled while one runs
     one_sided: bool = True  # as RDMA: a frozen source is read, and so are pages that are not on offer
-    bad_reads: float = 0.0  # the share of pages that come late, fail, or never come
+    bad_reads: float = 0.0  # the share of pages that come late, come wrong, fail, or never come
     restart: float | None = None  # how soon a worker that has exited starts again
 
 
@@ -48,6 +48,7 @@ class World:
         self.link_numbers = count()
         self.nodes, self.incarnations, self.requests = {}, {}, {}
         self.balancers = []
+        self.corrupted = set()  # each reader that has been sent wrong bytes, with the name of their source
         self.harms = 0  # faults so far, each of which may cost a request one attempt
         for _ in range(balancers):
             self.add_balancer()
@@ -65,11 +66,11 @@ class World:
         for address in self.nodes:
             balancer.follow(address)
 
-    def add_worker(self, address, pages):
+    def add_worker(self, address, pages, **changes):
         """Each start at an address has a name of its own."""
         new = address not in self.nodes
         name = address if new else f"{address}.{len(self.incarnations)}"
-        node = self.nodes[address] = self.incarnations[name] = Node(self, address, name, pages)
+        node = self.nodes[address] = self.incarnations[name] = Node(self, address, name, pages, **changes)
         node.note("STARTS with", pages, "pages")
         for balancer in self.balancers if new else ():
             balancer.do(balancer.follow, [address])
@@ -81,12 +82,12 @@ class World:
 
     # Clients
 
-    def submit(self, prompt, max_tokens, via=0, poison=False, n=1, **options):
+    def submit(self, prompt, max_tokens, via=0, poison=False, n=1, routing=None, **options):
         """Returns the first of its choices."""
         balancer, choices = self.balancers[via], []
         for choice in range(n):
             job = Job(f"r{len(self.requests)}", list(prompt), max_tokens, choice=choice, **options)
-            choices.append(request := Request(job, balancer, poison))
+            choices.append(request := Request(job, balancer, poison, **routing or {}))
             request.choices = choices
             self.requests[job.id] = request
         balancer.do(balancer.start, choices)
@@ -124,6 +125,18 @@ class World:
     def reset(self, end):
         self.harm("reset", end.name.decode(), "at", end.owner.name)
         end.owner.do(end.reset)
+
+    def cut_reads(self, reader):
+        """Its live data connections break, while both ends stay up."""
+        self.harm("cut connection", reader.name)
+        for transfer in reader.transfers:
+            transfer.is_cut = True
+
+    def break_path(self, reader, source, trouble, seconds):
+        """Messages pass, and every read meets that trouble."""
+        self.harm("broken path", source.name, "to", reader.name, trouble, seconds)
+        reader.broken_paths[source] = trouble
+        self.fate.after(seconds, reader.broken_paths.pop, source, None)
 
     # Time
 

@@ -91,20 +91,22 @@ def calls_or_answer(
     def blocks(free: str) -> list[str]:
         return [f"{rules.up_to(free, opener)} {rest}" for opener, rest in opened.items()]
 
-    first_calls = blocks("ANY")
+    first_calls, no_call = blocks("ANY"), ["ANY?"]
     if tools.bare:
-        starts = (
-            f'{rules.lazy(f"BLANK* /{BARE_START}/ {literal(literal(name))}")} ", " KEY @{grammar} "}}" others'
-            for name, grammar in grammars.items()
-        )
-        first_calls.extend(starts)
+        # One lazy lexeme up to the name, since one for each of many tools is too much for the lexer.
+        start = rules.lazy(rf'BLANK* /{BARE_START}/ "\""')
+        names = {literal(literal(name)[1:]): grammar for name, grammar in grammars.items()}
+        rules.add("OTHER", f"ANY & ~(({' | '.join(names)}) ANY)")
+        rules.add("bare", *(f'{name} ", " KEY @{grammar}' for name, grammar in names.items()))
+        first_calls += [f"{start} {rest}" for rest in ('bare "}" others', *blocks("OTHER"))]
+        no_call.append(f"{start} OTHER?")
     after = "NEWLINES?"
     if several:
         # The parser would take an object that comes straight after a call for one more.
         glue = " | ".join(map(literal, tools.glue))
         rules.add("AFTER", f'ANY & ~((BLANK | {glue})* "{{" ANY)')
         after = f"{rules.add('later', *blocks('AFTER'))}* AFTER?"
-    rules.add("answer", "ANY?", f"{rules.add('first', *first_calls)} {after}")
+    rules.add("answer", *no_call, f"{rules.add('first', *first_calls)} {after}")
     thought = "" if thinking == "never" else rules.up_to("ANY", END_THINK)
     if thinking == "maybe":
         rules.add("BLANKS", "BLANK*")

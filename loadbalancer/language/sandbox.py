@@ -194,7 +194,7 @@ class _Environment(ImmutableSandboxedEnvironment):
                     meter.store(items, times)
         return meter.made(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         (meter := _meter.get()).tick()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if (name := getattr(method, "__name__", None)) in GROWING and hasattr(method, "__self__"):
@@ -225,11 +225,10 @@ def _strftime_now(pattern: str) -> str:
 
 
 _ENVIRONMENT = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-_FILTERS: dict[str, Any] = {
+_ENVIRONMENT.filters = {
     name: _metered(name, each) for name, each in (_ENVIRONMENT.filters | {"tojson": _tojson}).items()
 }
-_ENVIRONMENT.filters = _FILTERS
-_FILTERS |= {
+_HOOKS: dict[str, Any] = {
     "_tick": _tick,
     "_store": _store,
     "_concat": _concat,
@@ -237,5 +236,6 @@ _FILTERS |= {
     "_write": lambda value: _meter.get().write(str(value)),
     "_made": lambda value: _meter.get().made(value),
 }
+_ENVIRONMENT.filters.update(_HOOKS)
 _ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=_strftime_now, namespace=_Namespace)
 del _ENVIRONMENT.globals["lipsum"]

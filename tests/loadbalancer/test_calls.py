@@ -75,11 +75,12 @@ def plain():
     return Text(TextFiles(tokenizer.to_str(), None, {}, [256]))
 
 
-@pytest.fixture(scope="module", params=["special", "added", "plain"])
+@pytest.fixture(scope="module", params=["special", "plain"])
 def text(request, plain):
     tokenizer = Tokenizer.from_str(plain.files.tokenizer)
-    if request.param != "plain":
-        (tokenizer.add_special_tokens if request.param == "special" else tokenizer.add_tokens)(MARKERS)
+    if request.param == "special":
+        tokenizer.add_tokens([each for each in MARKERS if "tool_call" in each])  # as Qwen has them
+        tokenizer.add_special_tokens([each for each in MARKERS if "tool_call" not in each])
     return Text(replace(plain.files, tokenizer=tokenizer.to_str()))
 
 
@@ -207,6 +208,17 @@ def test_llama_may_start_a_call_in_its_own_way(text):
     for start in ('{"type": "function", "name": ', '\n{\n "name":'):
         assert model.says(start + '"weather", "parameters": {"city": "Lima"}}')[2] == [LIMA]
         assert model.says(start + '"weather", "parameters": {"city": "Oslo"}}') is None
+        assert model.says(start + '"Ada"} ' + STYLES["llama3"]([LIMA]))[2] == [LIMA]
+        assert model.says(start + '"Ada"} ' + STYLES["llama3"]([OSLO])) is None
+
+
+def test_hundreds_of_tools_are_not_too_much_for_a_real_vocabulary(smollm):
+    text = Text(TextFiles((smollm / "tokenizer.json").read_text(), None, {}, [2]))
+    more = [{"function": {"name": f"tool_{at}", "parameters": CITY, "strict": True}} for at in range(510)]
+    for style in ("hermes", "llama3 bare", "mistral", "deepseek"):
+        model = Model(text, style, tools=TOOLS + more)
+        assert model.says(STYLES[style]([LIMA, NOTE]))[2] == [LIMA, NOTE]
+        assert model.says('{"name": "tool_"}')[1:] == ('{"name": "tool_"}', [])
 
 
 def test_only_a_schema_that_binds_makes_a_grammar(plain):

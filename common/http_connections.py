@@ -167,6 +167,8 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._end()
         self._http.connection_lost(exc)
+        # asyncio's transport refers to itself, and collecting a flood's worth of them stalls the loop.
+        getattr(self._transport, "__dict__", {}).pop("_read_ready_cb", None)
 
     def eof_received(self) -> bool:
         self._unparsed.clear()

@@ -291,7 +291,10 @@ def test_a_burst_of_large_requests_is_not_taken_for_unfinished_ones(small):
 
 
 def test_costly_handlers_leave_the_event_loop_to_others_in_between(app):
-    crowd = [app.connect(get("/costly")) for _ in range(30)]
+    crowd = [app.connect(clients.HEALTH) for _ in range(30)]
+    assert {client.reply()[0] for client in crowd} == {200}
+    for client in crowd:
+        client.socket.sendall(get("/costly"))
     assert {client.reply() for client in crowd} == {(200, b"1")}
 
 

@@ -14,6 +14,7 @@ from tests.support.processes import KVBATON, SECRET, Server, eventually, require
 
 HOSTS = {"hub": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3", "lb": "10.77.0.4"}
 ETCD = f"http://{HOSTS['hub']}:2379"
+CONTROL_PORT, ADMIN_KEY = 7000, "the-admin-key-of-these-tests"
 
 
 def namespace(host):
@@ -52,8 +53,16 @@ def network(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def admin_key(monkeypatch):
+    """Beyond loopback, /cluster needs one."""
+    monkeypatch.setenv("KVBATON_ADMIN_KEY", ADMIN_KEY)
+
+
 def fetch(url, body=None):
     data = ["--json", json.dumps(body)] if body else []
+    if url.endswith("/cluster"):
+        data += ["--oauth2-bearer", ADMIN_KEY]
     reply = subprocess.run(
         on("hub", "curl", "-sf", "--noproxy", "*", "-m", 90, *data, url), capture_output=True
     )
@@ -61,7 +70,7 @@ def fetch(url, body=None):
 
 
 @pytest.mark.parametrize("backend", ["tcp", "mooncake", "nixl"])
-def test_workers_and_a_load_balancer_find_each_other_through_etcd(network, tiny, backend, monkeypatch):
+def test_a_pair_forms_through_etcd_and_outlives_a_cut_data_connection(network, tiny, backend, monkeypatch):
     require_backend(backend)
     monkeypatch.setenv("UCX_TLS", "tcp")  # the processes do share a kernel, which UCX would notice
     monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
@@ -69,12 +78,16 @@ def test_workers_and_a_load_balancer_find_each_other_through_etcd(network, tiny,
 
     def worker(role):
         flags = "--model", tiny, "--advertise-host", HOSTS[role], "--transfer-backend", backend
-        return Server(role, *common, *flags, program=on(role, *KVBATON))
+        return Server(role, *common, *flags, "--control-port", CONTROL_PORT, program=on(role, *KVBATON))
 
     def received():
         return int(subprocess.check_output(on("decode", "cat", "/sys/class/net/wire/statistics/rx_bytes")))
 
-    with worker("prefill"), worker("decode"), Server("lb", *common, program=on("lb", *KVBATON)) as balancer:
+    with (
+        worker("prefill"),
+        worker("decode"),
+        Server("lb", *common, "--disaggregate", "always", program=on("lb", *KVBATON)) as balancer,
+    ):
         url, prompt = f"http://{HOSTS['lb']}:{balancer.port}", list(range(500))
         eventually(lambda: len((fetch(f"{url}/cluster") or {}).get("workers", [])) == 2)
         before, body = received(), {"prompt": prompt, "temperature": 0, "return_token_ids": True}
@@ -84,6 +97,16 @@ def test_workers_and_a_load_balancer_find_each_other_through_etcd(network, tiny,
         )
         assert decode["transport"] == ("tcp" if backend == "tcp" else f"{backend}/tcp")
         assert received() - before > decode["kv_bytes_received"] > decode["prompt_tokens_computed"] == 0
+
+        data = f"dst {HOSTS['prefill']} and dport != :{CONTROL_PORT} and sport != :{CONTROL_PORT}"
+        assert subprocess.check_output(on("decode", "ss", "--kill", "--tcp", "--no-header", data))
+        prompt.reverse()
+        assert_greedy(tiny, prompt, fetch(f"{url}/v1/completions", body)["choices"][0]["token_ids"])
+        eventually(
+            lambda: fetch(f"{url}/cluster")["workers"][1]["kv_bytes_received"] > decode["kv_bytes_received"]
+        )
+        after = fetch(f"{url}/cluster")
+        assert (after["workers"][1]["prompt_tokens_computed"], after["retries"]) == (0, 0)
 
 
 def test_a_worker_on_two_nodes(network, tiny):

@@ -246,7 +246,8 @@ class Dispatcher:
                 worker.flushes -= 1
             case PromptsDropped():
                 for each in self._flights.values():
-                    each.prompt.keepers.pop(worker, None)
+                    if worker in each.prompt.keepers:  # it stays listed: a Submit may have crossed this
+                        each.prompt.keepers[worker] = False
             case Admitted(request, attempt, cached_tokens) if flight := self._current(request, attempt):
                 if worker is flight.prefill and flight.decode and flight.decode not in flight.sent:
                     # Only now, so that decode never waits for a hold that does not exist yet.
@@ -302,7 +303,8 @@ class Dispatcher:
             successor = self.router.successor(reply.written_for, reply.fingerprint)
             if successor is None or (reply.begun and not reply.buffered):
                 raise
-            if reply.begun or not successor.reads_like(reply.written_for):
+            fits = len(job.prompt) + job.max_tokens <= self.router.longest(successor.fingerprint)
+            if reply.begun or not (fits and successor.reads_like(reply.written_for)):
                 raise WeightsChanged from None
             found = route(successor.fingerprint, flight.names(successor.fingerprint))
             reply.fingerprint = successor.fingerprint
@@ -348,10 +350,10 @@ class Dispatcher:
             each.sent[worker] = worker.heard + worker.silent
         job, family = (flight.family or [flight])[0].job, {each.job.id: each.job.choice for each in members}
         prompt, loan = flight.prompt, None
-        if worker in prompt.keepers:
+        if prompt.keepers.get(worker):
             job = replace(job, prompt=[])
         elif prompt.name:
-            prompt.keepers[worker] = None
+            prompt.keepers[worker] = True
         if reading and reading.lender:
             loan = Loan(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
         spare_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None

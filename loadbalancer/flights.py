@@ -34,7 +34,7 @@ class Prompt:
     choices: int  # that have not ended
     names: list[int]  # of its pages, if the policy goes by them
     named_for: str  # a fingerprint
-    keepers: dict[Worker, None] = field(default_factory=dict)
+    keepers: dict[Worker, bool] = field(default_factory=dict)  # who was sent it, and if it surely has it
 
 
 @dataclass(eq=False)

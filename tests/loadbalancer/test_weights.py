@@ -40,11 +40,12 @@ def test_so_does_one_that_was_waiting_when_the_new_weights_came():
     assert request.ending == "length"
 
 
-@pytest.mark.parametrize("case", ["another tokenizer", "a buffered reply has begun"])
+@pytest.mark.parametrize("case", ["another tokenizer", "a shorter context", "a buffered reply has begun"])
 def test_its_owner_is_told_at_once_if_it_must_start_over_from_the_text(case):
-    world = rolling(replace(NEW, tokenizer="new") if case == "another tokenizer" else NEW)
+    fingerprint = replace(NEW, tokenizer="new") if case == "another tokenizer" else NEW
+    world = rolling(fingerprint, max_model_len=20 if case == "a shorter context" else 99)
     request = world.submit(range(9), 30, routing={"buffered": True})
-    world.run(until=lambda: request.output or case == "another tokenizer")
+    world.run(until=lambda: request.output or "begun" not in case)
     world.kill(world["d0"])
     world.wait(1)
     assert request.error.code == "weights_changed"

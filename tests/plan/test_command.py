@@ -38,7 +38,7 @@ def plan(tmp_path, monkeypatch, capsys):
 
 
 def test_a_tight_target_for_pauses_makes_splitting_pay(plan, tmp_path):
-    arguments = "--profile", "profile.json", *LENGTHS, "--itl-slo", 0.045, "--ttft-slo", 1.2
+    arguments = "--profile", "profile.json", *LENGTHS, "--itl-slo", 0.043, "--ttft-slo", 1.2
     made = plan(*arguments, "--json", "--plot", "plan.png")
     assert (made["splitting_pays"], made["estimate"], made["split"]["meets_targets"]) == (True, False, True)
     assert made["split"]["peak_gb_per_s"] >= made["split"]["mean_gb_per_s"] > 0

@@ -376,8 +376,7 @@ class Core:
 
     def _offer(self, sequence: Sequence, sampled: list[int] | None, now: float) -> None:
         ready = sequence.named if sampled is None else self.roster.pages_for(sequence.computed)
-        pages = sequence.pages[:ready].tolist()
-        checksums = self.roster.pool.checksums_of(pages)
+        checksums = self.roster.pool.checksums_of(pages := sequence.pages[:ready].tolist())
         self._follow_holds(self.holds.offer(sequence.key, pages, checksums, sampled, now))
 
     def _commit(self, sequence: Sequence, sampled: list[int], flushed: bool) -> None:

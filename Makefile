@@ -7,7 +7,7 @@ EXTRAS ?= otel,plot,nixl,$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),moo
 # A GPU machine often has torch installed already, and no network: there test-gpu uses what it finds.
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 HERE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
-BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner transports handoff failover overload soak)
+BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner transports handoff failover overload limits soak)
 
 .PHONY: bench bench-gpu run install test test-gpu test-rdma test-clients simulate lint $(BENCHMARKS)
 

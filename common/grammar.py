@@ -1,13 +1,14 @@
 """Compiles grammars for one vocabulary. Load balancers do it to refuse bad ones, and workers to obey them."""
 
-import functools
+from time import thread_time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from common.tokenizer import TextFiles
 
-CACHED = 16
 MAX_ERROR_CHARACTERS = 300
+RENEW_AFTER_S = 0.025  # of making masks, in which a matcher grows by up to about 3 MB
+REPLAY_SHARE = 0.2
 
 
 class GrammarError(Exception):
@@ -30,9 +31,8 @@ class Grammars:
                 self.vocabulary = LLTokenizer(files.tokenizer, eos_token=files.end_tokens)
             except ValueError as error:
                 self._lack = f"llguidance cannot read the model's tokenizer: {error}"
-        self.compile = functools.lru_cache(CACHED)(self._compile)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def compile(self, grammar: str) -> LLMatcher:
         """The result is shared: advance only copies of it. It lets go of the GIL."""
         if self.vocabulary is None:
             raise GrammarError(self._lack)
@@ -40,3 +40,31 @@ class Grammars:
         matcher = check(LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits))
         matcher.compute_bitmask()  # the first is the slowest, and shows a grammar that allows nothing
         return check(matcher)
+
+
+class Progress:
+    """One answer's place in its grammar.
+
+    A matcher remembers every state that its masks have tried, which for some short patterns is 70 KB a token.
+    So from time to time a fresh one takes over, and reads the answer again. That changes no mask.
+    """
+
+    def __init__(self, start: LLMatcher) -> None:
+        self._start, self._matcher = start, start.deep_copy()
+        self._tokens: list[int] = []
+        self._seconds_left = RENEW_AFTER_S
+
+    def mask_after(self, fresh: list[int]) -> bytes:
+        """A bit for each token that may come next. Raises GrammarError."""
+        if self._seconds_left < 0:
+            began, self._matcher = thread_time(), self._start.deep_copy()
+            self._matcher.consume_tokens(self._tokens)
+            self._matcher.compute_bitmask()
+            self._seconds_left = max(RENEW_AFTER_S, (thread_time() - began) / REPLAY_SHARE)
+        began = thread_time()
+        self._tokens += fresh
+        self._matcher.consume_tokens(fresh)
+        mask = self._matcher.compute_bitmask()
+        self._seconds_left -= thread_time() - began
+        check(self._matcher)
+        return mask

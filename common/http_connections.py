@@ -315,12 +315,12 @@ class Connection(asyncio.BufferedProtocol):
             last = max(len(body) - 1, 0) // SLICE_BYTES * SLICE_BYTES
             self._reply_bytes = len(body)
             for start in range(0, last, SLICE_BYTES):
-                await send(message | {"body": body[start : start + SLICE_BYTES], "more_body": True})
+                await send({**message} | {"body": body[start : start + SLICE_BYTES], "more_body": True})
                 await self._http.flow.drain()
                 await self._wait_for_turn(SYSCALLS_S)
                 if self._transport.is_closing():
                     return self._abort()
-            await send(message | {"body": body[last:]} if last else message)
+            await send({**message} | {"body": body[last:]} if last else message)
             if self._http.cycle is cycle and cycle.more_body:
                 self._advance()  # it is being answered before it has ended
 

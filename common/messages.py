@@ -56,6 +56,7 @@ class Job(Struct, frozen=True, array_like=True):
     grammar: str = ""  # in llguidance's form
     top_scores: Annotated[int, Meta(ge=0, le=MAX_TOP_SCORES)] | None = None  # None for no scores at all
     score_from: Annotated[int, Meta(ge=1)] | None = None  # the first token of the prompt to score
+    grammar_bytes: Natural = 0  # once it is compiled
 
 
 class Score(Struct, frozen=True, array_like=True):

@@ -1,5 +1,6 @@
 """Prometheus metrics. Each has a `role` label, and docs/observability.md lists them all."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 
 from fastapi import Response
@@ -10,6 +11,8 @@ from prometheus_client.metrics import disable_created_metrics
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 
+GATHER_S = 0.02  # for which scrapes wait to share one page, since they need no key
+
 Reading = float | dict[tuple[str, ...], float]  # one value, or one for each set of labels
 
 
@@ -19,6 +22,7 @@ class Metrics:
         self.role = role  # a worker's can change, so the label is put on at each scrape
         self._registry, self._unlabelled = CollectorRegistry(), CollectorRegistry()
         self._watched: list[tuple[str, str, Callable[[], Reading], tuple[str, ...]]] = []
+        self._next_page: asyncio.Task[bytes] | None = None
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
@@ -52,4 +56,10 @@ class Metrics:
             yield family
 
     async def page(self) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE)
+        self._next_page = self._next_page or asyncio.create_task(self._render())
+        return Response(await asyncio.shield(self._next_page), media_type=CONTENT_TYPE)
+
+    async def _render(self) -> bytes:
+        await asyncio.sleep(GATHER_S)
+        self._next_page = None
+        return generate_latest(self._registry)

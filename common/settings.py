@@ -78,6 +78,7 @@ class BalancerSettings(Settings, frozen=True, kw_only=True):
     auto_balance: bool = False
     wait_for_workers: int = 0
     failover_timeout: float = 20.0
+    request_memory: int = 512  # MiB
     api_key: str | None = None
     admin_key: str | None = None
     allowed_origins: tuple[str, ...] = ()  # "*", or origins spelled as a browser sends them

@@ -12,7 +12,15 @@ from common.errors import UserError
 from common.hub import read_json
 from common.messages import Sampling
 
-MODELS_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+MODELS_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
 COPIED = (
     "tokenizer.json",
     "special_tokens_map.json",

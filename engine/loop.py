@@ -22,6 +22,7 @@ from common.settings import WorkerSettings
 from engine.actions import Compile, Entered
 from engine.clients import Tell
 from engine.core import Core
+from engine.grammar_store import GrammarStore
 from engine.meter import Meter, shape_of
 from engine.mover import Mover
 from engine.parallel.leader import Followers
@@ -41,7 +42,6 @@ log = logging.getLogger(__name__)
 TICK_S = 0.5
 DRAIN_POLL_S = 0.05
 MAX_STUCK_SHARE = 0.5
-COMPILERS = 2
 
 Incoming = Describe | ToWorker | ToSource
 
@@ -75,7 +75,9 @@ class StepLoop:
         self._meter = Meter()
         self._changed = asyncio.Event()
         self._step_age: float | None = None
-        self._compilers = asyncio.Semaphore(COMPILERS)
+        self._grammars = GrammarStore(
+            ranks.grammars, lambda: {each.job.grammar for each in core.roster.sequences.values()}
+        )
 
     async def run(self) -> None:
         try:
@@ -194,15 +196,12 @@ class StepLoop:
         self._telemetry.carried(reads)
 
     async def _compile(self, sequence: Sequence) -> None:
-        async with self._compilers:
-            if sequence.state is State.ENDED:
-                return
-            try:
-                grammar = await asyncio.to_thread(self._ranks.grammars.compile, sequence.job.grammar)
-            except GrammarError as error:
-                self._core.compiled(sequence, None, str(error))
-            else:
-                self._core.compiled(sequence, grammar, None)
+        try:
+            grammar = await self._grammars.compiled(sequence.job, lambda: sequence.state is not State.ENDED)
+        except GrammarError as error:
+            self._core.compiled(sequence, None, str(error))
+        else:
+            self._core.compiled(sequence, grammar, None)
         self._react()
 
     def _react(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.grammar import check
+from common.grammar import Progress
 from engine.memory import upload
 from engine.step import History
 
@@ -27,7 +27,7 @@ class _Steering:
         penalized = self._job.prompt if self._job.sampling.repetition_penalty != 1 else ()
         self._in_prompt = np.asarray(history.distinct or array("I", set(penalized)))
         self._counts = Counter[int]()  # of the output
-        self._matcher = history.grammar and history.grammar.deep_copy()
+        self._grammar = history.grammar and Progress(history.grammar)
 
     def apply(self, logits: Tensor, tokens: list[int], first: int) -> None:
         fresh, self._read = tokens[self._read - first :], first + len(tokens)
@@ -62,10 +62,8 @@ class _Steering:
             logits[at(bias)] += amounts(bias.values())
 
     def _allowed(self, fresh: list[int], vocabulary: int) -> np.ndarray | None:
-        if self._matcher is None:
+        if self._grammar is None:
             return None
-        self._matcher.consume_tokens(fresh)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        check(self._matcher)
+        bits = np.frombuffer(self._grammar.mask_after(fresh), np.uint8)
         # A model may have more rows than its tokenizer has tokens. Those come out as zeros.
         return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)

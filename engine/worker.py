@@ -86,14 +86,16 @@ class Worker:
             Telemetry(core, info.peer.id, info.paths, self._metrics, self._tracer),
         )
         self._routes.publish(Card(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text)
-        self._routes.is_ready = lambda: not core.draining
+        registered = asyncio.Event()
+        self._routes.is_ready = lambda: not core.draining and (registered.is_set() or not settings.etcd)
         log.info(
             "ready at %s: %s in %s, kernels %s, transport %s, room for %d tokens",
             url, info.model, info.fingerprint.dtype, info.kernels, ", ".join(info.paths), info.pool_tokens,
         )  # fmt: skip
         record = discovery.Record(discovery.RECORD_VERSION, info.peer.id, info.role, url)
         await race(
-            self._steps.run(), *([discovery.stay_registered(settings, record)] if settings.etcd else [])
+            self._steps.run(),
+            *([discovery.stay_registered(settings, record, registered)] if settings.etcd else []),
         )
 
     def _describe(self, loaded: Loaded, transport: Transport, others: list[Ready]) -> WorkerInfo:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from common import discovery
+from common.cores import usable_cores
 from common.errors import UserError
 from common.etcd import EtcdRefusal
 from common.logs import redact
@@ -19,7 +20,6 @@ from common.settings import Settings
 from engine.kernels import cpu
 from engine.runner import pool_buffer
 from engine.sizing import size
-from kvbaton import shares
 from kvtransfer import Transport, Unavailable, hardware, registry
 from kvtransfer.hardware import Card, read_text
 
@@ -61,7 +61,7 @@ def processor() -> Iterator[Finding]:
     name = next(
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
-    yield Finding("processor", f"{name}, {shares.usable_cores()} usable cores")
+    yield Finding("processor", f"{name}, {usable_cores()} usable cores")
     if not (usable := cpu.usable_instruction_sets()):
         cure = "Install a C compiler and Python's headers, and reinstall kvbaton."
         yield Finding(

@@ -138,6 +138,7 @@ ROUTING = [
     Flag("--tool-call-parser", tool_formats, "how the model writes tool calls; auto asks its template"),
     Flag("--reasoning-parser", reasoning_formats, "whether <think> text becomes reasoning_content"),
     Flag("--log-prompts", switch, "log each request's prompt"),
+    Flag("--request-memory", between(1, 1 << 20), "the MiB that all requests may hold together"),
     Flag("--allowed-origins", origins, "the web origins whose pages may call the API, or * (default: none)"),
     Flag("--api-key", key, "the bearer token for inference, which cannot change the cluster"),
     Flag(

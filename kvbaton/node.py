@@ -9,12 +9,13 @@ import time
 from msgspec.structs import replace
 
 from common import logs, network, secret
+from common.cores import usable_cores
 from common.errors import UserError
 from common.settings import WorkerSettings
 from common.tracing import check_tracing
 from engine.models.source import fetch_config
 from engine.transports import check_transport
-from kvbaton import process, shares
+from kvbaton import process
 
 OWN_ENDING_S = 2.0
 
@@ -52,7 +53,7 @@ def start_ranks(role: str, settings: WorkerSettings) -> tuple[WorkerSettings, so
     elif settings.nnodes > 1 and settings.node_rank == 0 and settings.dist_init_addr:
         listener = network.listen(settings.host, settings.dist_init_addr[1], "--dist-init-addr")
     if len(ranks) > 1:
-        settings = replace(settings, threads=settings.threads or max(1, shares.usable_cores() // len(ranks)))
+        settings = replace(settings, threads=settings.threads or max(1, usable_cores() // len(ranks)))
     for rank in ranks[1:]:
         name, environment = f"{logs.process_name()} rank {rank}", {"OMP_NUM_THREADS": str(settings.threads)}
         child = process.spawn(name, role, settings, environment, rank=rank)

@@ -6,10 +6,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from common.cores import usable_cores
-
-__all__ = ["Share", "divide", "usable_cores", "visible_gpus"]
-
 
 class Share(NamedTuple):
     threads: int  # for each rank

@@ -16,6 +16,7 @@ import httpx
 from msgspec.structs import replace
 
 from common import discovery, logs, network
+from common.cores import usable_cores
 from common.errors import UserError
 from common.serving import StopSignals, race
 from common.settings import BalancerSettings, Settings, WorkerSettings
@@ -107,7 +108,7 @@ class _Child:
 
 def _start_workers(fleet: Fleet) -> list[_Child]:
     gpus = shares.visible_gpus() if fleet[0][1].device != "cpu" else []
-    divided = shares.divide([worker.tp for _, worker in fleet], shares.usable_cores(), gpus)
+    divided = shares.divide([worker.tp for _, worker in fleet], usable_cores(), gpus)
     children: list[_Child] = []
     for (role, worker), share in zip(fleet, divided, strict=True):
         name = f"{role}-{sum(child.command == role for child in children)}"

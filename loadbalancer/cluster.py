@@ -24,7 +24,6 @@ from common.messages import (
     Describe,
     Description,
     FromWorker,
-    Job,
     Ping,
     RoleName,
     Scored,
@@ -36,6 +35,7 @@ from common.settings import BalancerSettings
 from common.tokenizer import TextFiles
 from loadbalancer.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
 from loadbalancer.errors import Aborted, ApiError, unavailable
+from loadbalancer.events import Events
 from loadbalancer.fleet import Worker
 from loadbalancer.language.text import Text
 
@@ -48,8 +48,6 @@ HTTP_TIMEOUT_S = 5.0
 MAX_UNANSWERED_PINGS = 10
 
 MAX_REGISTERED = 1024
-
-Events = asyncio.Queue[Deliver | Scored | GiveUp]  # at most max_tokens of them for each answer
 
 
 class _Loading(Exception):
@@ -86,12 +84,9 @@ class Cluster:
     def text(self, worker: Worker) -> Text:
         return self._texts[worker.info.fingerprint.tokenizer]
 
-    def start(
-        self, job: Job, others: list[str], fingerprint: str, events: Events, names: set[str], *, let_in: bool
-    ) -> None:
-        """The caller must `finish` each of its choices, however they end."""
-        self.dispatcher.start(job, fingerprint, others, let_in=let_in)
-        self._requests |= dict.fromkeys([job.id, *others], (events, names))
+    def listen(self, requests: list[str], events: Events, names: set[str]) -> None:
+        """For those that the dispatcher has just started. The caller must `finish` each, however it ends."""
+        self._requests |= dict.fromkeys(requests, (events, names))
         self._act()
 
     def cancel(self, request: str) -> None:
@@ -112,7 +107,7 @@ class Cluster:
             if names and name in (None, *names)
         ]
         for request, events in found:
-            events.put_nowait(GiveUp(request, Aborted()))
+            events.put(GiveUp(request, Aborted()))
             self.cancel(request)
         return len(found)
 
@@ -258,7 +253,7 @@ class Cluster:
         for action in self.dispatcher.take_actions():
             match action:
                 case Deliver() | Scored() | GiveUp():
-                    self._requests[action.request][0].put_nowait(action)
+                    self._requests[action.request][0].put(action)
                 case Send(worker, message):
                     self._links[worker].send(message)
                     if isinstance(message, Become):

@@ -1,32 +1,37 @@
 """One generation request over HTTP, from its headers to its last byte or its client's leaving."""
 
+import asyncio
 import logging
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from fastapi import Request, Response
 from msgspec.structs import replace
-from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
 from common.logs import about
-from common.serving import DIRECT_SEND, race
 from loadbalancer import answers
 from loadbalancer.answers import Answer, Order, Piece, Served
-from loadbalancer.cluster import Events
+from loadbalancer.api.openai import event
+from loadbalancer.api.options import Body
 from loadbalancer.errors import ApiError
+from loadbalancer.events import Events
+from loadbalancer.flights import WeightsChanged
 from loadbalancer.frontend import Frontend
+from loadbalancer.jobs import TOKEN_BYTES, Batch, Namer, batch_of
+from loadbalancer.memory import Stage
+from loadbalancer.outbox import Outbox
 from loadbalancer.telemetry import Account
+from loadbalancer.visit import Left, Visit
+from loadbalancer.written import Parts, Written
 
 log = logging.getLogger(__name__)
 
-SMALL_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a thread
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+LIGHT_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a thread
+STARTS_IN_A_TURN = 32
+PROMPTS = {"prompt", "messages", "text", "input_ids"}
 
 
 class Dialect(Protocol):
@@ -35,17 +40,22 @@ class Dialect(Protocol):
     model: str | None
     stream: bool
     constrained: bool
+    templated: bool
+    kept_bytes: int  # of its reply so far
 
     @property
-    def request(self) -> BaseModel: ...
+    def request(self) -> Body: ...
 
     def orders(self, served: Served) -> list[Order]:
-        """For a large request, it is called off the event loop."""
+        """Unless it is light, it is called off the event loop."""
 
-    def take(self, piece: Piece, served: Served) -> bytes:
+    def opening(self, order: Order, served: Served) -> Written:
+        """What each answer to an order that `repeats_prompt` begins with. It is called off the event loop."""
+
+    def take(self, piece: Piece, served: Served) -> Parts:
         """Its event, if this is a stream."""
 
-    def end(self, served: Served, error: ApiError | None) -> bytes:
+    def end(self, served: Served, error: ApiError | None) -> Parts:
         """A stream's last events, or else the whole body. Only then may it raise the error."""
 
 
@@ -64,77 +74,118 @@ class Exchange(Response):
         self._answers: dict[str, Answer] = {}  # by their jobs' ids
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outbox, last_words = Outbox(scope, send, [(b"x-request-id", self._name.encode())]), b""
         try:
-            with self._frontend.gate.admit(self._name):
-                body = await self._frontend.gate.read_body(self._name, self._http)
-                await race(self._answer(body, send), _left(receive))
+            with self._frontend.gate.admit(self._http) as visit:
+                try:
+                    await visit.serve(self._answer(visit, outbox))
+                finally:
+                    self._account.arrived_whole = visit.holder.stage is not Stage.ARRIVING
+        except Left:
+            pass
         except Exception as error:
             self._account.failed(error)
-            raise
+            if not (outbox.begun and isinstance(error, ApiError)):
+                raise
+            last_words = event(error.body()) if outbox.between_events else b""
         finally:
-            self._frontend.cluster.finish(self._answers)
+            self._finish()
             self._account.close()
+        if last_words:
+            await outbox.write([last_words], last=True)
 
-    async def _answer(self, body: bytes, send: Send) -> None:
-        frontend, name = self._frontend, self._name
-        dialect = self._dialect(body, name)
-        if frontend.settings.log_prompts:
-            prompts = {"prompt", "messages", "text", "input_ids"}
-            log.info(
-                "%s", dialect.request.model_dump_json(include=prompts, exclude_none=True), extra=about(name)
-            )
-        served = frontend.served(dialect.model)
-        if len(body) <= SMALL_BODY_BYTES and not dialect.constrained:
-            orders = dialect.orders(served)
-        else:
-            orders = await frontend.off_loop(
-                lambda: dialect.orders(served), len(body), slow=dialect.constrained
-            )
-        frontend.gate.arrived(name)
-        events, named = self._start(orders, served), (b"x-request-id", name.encode())
-        if dialect.stream:
-            await send({"type": "http.response.start", "status": 200, "headers": [*STREAM_HEADERS, named]})
-        rest = await self._relay(dialect, served, events, self._http.scope[DIRECT_SEND])
-        if not dialect.stream:
-            headers = Response(rest, media_type="application/json").raw_headers
-            await send({"type": "http.response.start", "status": 200, "headers": [*headers, named]})
-        await send({"type": "http.response.body", "body": rest})
+    def _finish(self) -> None:
+        self._frontend.cluster.finish(self._answers)
+        self._answers = {}
 
-    async def _relay(self, dialect: Dialect, served: Served, events: Events, send: Send) -> bytes:
+    async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        try:
+            await self._attempt(visit, outbox)
+        except WeightsChanged:  # the new weights may have another tokenizer or template
+            self._finish()
+            await self._attempt(visit.again(), outbox)
+
+    async def _attempt(self, visit: Visit, outbox: Outbox) -> None:
+        async with visit.parsed(lambda body: self._dialect(body, self._name)) as dialect:
+            served = self._frontend.served(dialect.model, visit.budget)
+            namer = self._frontend.cluster.dispatcher.page_namer(served.fingerprint)
+            prepare = partial(self._prepare, dialect, served, namer)
+            if len(visit.body) <= LIGHT_BODY_BYTES and not (dialect.constrained or dialect.templated):
+                batch = prepare()
+            else:
+                batch = await visit.off_loop(prepare, "grammar" if dialect.constrained else "quick")
+            await visit.hold("request", batch.bytes)
+        visit.enter(Stage.RUNNING)
+        events = Events(visit.holder.hold)
+        await self._start(batch, served, events, buffered=not dialect.stream)
+        if dialect.stream and not outbox.begun:
+            await outbox.begin_stream()
+        rest = await self._relay(dialect, served, events, visit, outbox)
+        await (outbox.write(rest, last=True) if dialect.stream else outbox.whole(rest))
+
+    def _prepare(self, dialect: Dialect, served: Served, namer: Namer) -> Batch:
+        if self._frontend.settings.log_prompts:
+            prompts = dialect.request.model_dump_json(include=PROMPTS, exclude_none=True)
+            log.info("%s", prompts, extra=about(self._name))
+        orders = dialect.orders(served)
+        dialect.request.forget({*PROMPTS, "tools"})
+        return batch_of(orders, dialect.request, served, namer, self._account.span.traceparent)
+
+    async def _start(self, batch: Batch, served: Served, events: Events, *, buffered: bool) -> None:
+        """A batch is let in whole or not at all."""
+        cluster = self._frontend.cluster
+        rooms = [
+            cluster.router.room_after(len(each.job.prompt), served.fingerprint) for each in batch.entries
+        ]
+        # With no decode worker left by now, routing says so.
+        jobs = [each.within(room) for each, room in zip(batch.entries, rooms, strict=True)]
+        for number, (entry, job) in enumerate(zip(batch.entries, jobs, strict=True), 1):
+            order, first = entry.order, len(self._answers)
+            ids = [f"{self._name}.{at}" if at else self._name for at in range(first, first + order.options.n)]
+            for choice, request in enumerate(ids):
+                self._answers[request] = Answer(first + choice, choice, order, served.text)
+            cluster.dispatcher.start(
+                replace(job, id=ids[0]),
+                served.fingerprint,
+                ids[1:],
+                let_in=first > 0,
+                names=entry.page_names,
+                model=served.name,
+                beside=self._name if first else None,
+                buffered=buffered,
+            )
+            cluster.listen(ids, events, {self._name, order.alias or self._name})
+            if number % STARTS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
+
+    async def _relay(
+        self, dialect: Dialect, served: Served, events: Events, visit: Visit, outbox: Outbox
+    ) -> Parts:
         unfinished, stop = dict(self._answers), self._frontend.cluster.cancel
+        taken = opened_bytes = 0
         try:
             while unfinished:
                 pieces = await answers.next_pieces(unfinished, events, stop)
-                if chunks := b"".join([dialect.take(piece, served) for piece in pieces]):
-                    await send({"type": "http.response.body", "body": chunks, "more_body": True})
+                if not taken:
+                    served = served._replace(fingerprint=pieces[0].answer.fingerprint)
+                    if dialect.stream:
+                        visit.forget_body()
+                parts: Parts = []
+                for piece in pieces:
+                    if (order := piece.answer.order).repeats_prompt and order.opening is None:
+                        order.opening = await visit.off_loop(partial(dialect.opening, order, served), "reply")
+                        opened_bytes += order.opening.bytes
+                    parts += dialect.take(piece, served)
+                taken += len(pieces)
+                visit.holder.hold("reply", dialect.kept_bytes + opened_bytes + taken * TOKEN_BYTES)
+                if parts:
+                    await outbox.write(parts)
                 self._account.sent(pieces, last=not unfinished)
+                if events.waiting:
+                    await asyncio.sleep(0)
+        except WeightsChanged:
+            raise
         except ApiError as error:
             self._account.failed(error)
             return dialect.end(served, error)
         return dialect.end(served, None)
-
-    def _start(self, orders: list[Order], served: Served) -> Events:
-        """A batch is let in whole or not at all."""
-        answers.check_scores(orders)
-        router, events, jobs = self._frontend.router, Events(), []
-        for order in orders:
-            # With no decode worker left by now, routing says so.
-            room = router.room_after(len(order.prompt), served.fingerprint) or served.longest - len(
-                order.prompt
-            )
-            jobs.append(answers.job_for(order, served, room, self._account.span.traceparent))
-        for order, job in zip(orders, jobs, strict=True):
-            first = len(self._answers)
-            ids = [f"{self._name}.{at}" if at else self._name for at in range(first, first + order.options.n)]
-            for choice, request in enumerate(ids):
-                self._answers[request] = Answer(first + choice, choice, order, served.text)
-            names = {self._name, order.alias or self._name}
-            self._frontend.cluster.start(
-                replace(job, id=ids[0]), ids[1:], served.fingerprint, events, names, let_in=first > 0
-            )
-        return events
-
-
-async def _left(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

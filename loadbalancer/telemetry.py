@@ -58,6 +58,7 @@ class Account:
     def __init__(self, telemetry: Telemetry, name: str, route: str, traceparent: str) -> None:
         self._telemetry, self._name, self._arrived = telemetry, name, monotonic()
         self.span = telemetry.tracer.begin(f"POST {route}", traceparent, serves=True)
+        self.arrived_whole = False
         self._outcome = "cancelled"
         self._error: str | None = None
         self._prompt_tokens = self._generated = 0
@@ -97,8 +98,9 @@ class Account:
             prompt_tokens=counts[0],
             completion_tokens=counts[1],
         )
-        # Under overload, a line for each refusal would only add to it.
-        level = logging.WARNING if self._error else logging.DEBUG if outcome == "overloaded" else logging.INFO
+        # Under overload or a flood of unfinished requests, a line for each would only add to it.
+        quiet = outcome == "overloaded" or not self.arrived_whole
+        level = logging.WARNING if self._error else logging.DEBUG if quiet else logging.INFO
         log.log(
             level, "%s after %.3f s: %d tokens in, %d out%s", outcome, monotonic() - self._arrived, *counts,
             f" ({self._error})" if self._error else "", extra=about(self._name),

@@ -30,7 +30,7 @@ class RoleRequest(Body):
 async def flush_cache(frontend: Frontend, _: Request) -> Response:
     """Each link keeps its order, so no later request can find what was cached."""
     frontend.cluster.flush_caches()
-    return PlainTextResponse("Cache flushed, but for the pages that requests are using.\n")
+    return PlainTextResponse("Cache flushed.\n")
 
 
 async def abort_request(frontend: Frontend, http: Request) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
@@ -11,15 +11,25 @@ from common.messages import MAX_TOP_SCORES
 from loadbalancer.answers import Answer, Order, Piece, Served
 from loadbalancer.api.messages import Conversation, Messages, Tool
 from loadbalancer.api.openai import Dialect, Generation
-from loadbalancer.api.options import parse
+from loadbalancer.api.options import Body, parse
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import Constraint, grammar_for
 from loadbalancer.language.formats import END_THINK, FORCED, THINK, ToolFormat
 from loadbalancer.language.parser import Beside, Parser, Thinking
 from loadbalancer.language.template import Template
 from loadbalancer.language.text import Text
+from loadbalancer.written import Written
 
 Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Reasoning(Body):
+    """As SGLang and gateways spell it."""
+
+    lacking = {"exclude": [False], "max_tokens": []}
+
+    effort: str | None = None
+    enabled: bool | None = None
 
 
 class ChatRequest(Generation, Conversation):
@@ -30,7 +40,10 @@ class ChatRequest(Generation, Conversation):
         "echo": [False],
         "function_call": ["none", "auto"],
         "functions": [[]],
+        "include_reasoning": [True],
+        "input_ids": [],
         "modalities": [["text"]],
+        "task": [],
         "web_search_options": [],
     }
 
@@ -41,6 +54,15 @@ class ChatRequest(Generation, Conversation):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
+    add_special_tokens: bool = False  # the template writes BOS itself, if the model wants one
+    reasoning: Reasoning = Reasoning()
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        self.reasoning_effort = self.reasoning.effort or self.reasoning_effort
+        if self.reasoning.enabled is not None:
+            switches = dict.fromkeys(("enable_thinking", "thinking"), self.reasoning.enabled)
+            self.chat_template_kwargs = switches | self.chat_template_kwargs
 
     def constraints(self) -> list[Constraint]:
         if self.tool_choice == "none":
@@ -117,6 +139,7 @@ class ChatChoice(Struct, omit_defaults=True):
 
 class Chat(Dialect):
     kinds = "chat.completion", "chat.completion.chunk"
+    templated = True
 
     def __init__(self, body: bytes, name: str) -> None:
         request = self.request = parse(ChatRequest, body)
@@ -127,13 +150,13 @@ class Chat(Dialect):
         self._tools: ToolFormat | None = None
         self._beside: Beside | None = None
         self._parsers: dict[Answer, Parser] = {}
+        self._names = {tool.function.name for tool in request.tools}
         self._calls = Counter[Answer]()
 
     def orders(self, served: Served) -> list[Order]:
         request, template = self.request, Template(served.text.files, served.style)
-        prompt, constraints = request.rendered(template), request.constraints()
-        # The template writes BOS itself, if the model wants one.
-        tokens = served.tokens(prompt, "messages", add_special_tokens=False)
+        prompt, constraints = request.rendered(template, served.budget.check), request.constraints()
+        tokens = served.tokens(prompt, "messages", add_special_tokens=request.add_special_tokens)
         thinking = (
             "never"
             if request.continue_final_message
@@ -154,7 +177,7 @@ class Chat(Dialect):
                 }
                 constraints = [constraints[0]._replace(value=value)]
                 self._beside = "text" if value["answer"] is None else "json"
-        grammar = grammar_for(constraints, served.text, thinking)
+        grammar = grammar_for(constraints, served.text, served.budget, thinking)
         # No grammar binds a thought, so a call in one must not be taken for a call.
         self._thinking = thinking if request.separate_reasoning or mixed or self._tools is FORCED else "never"
         markers = frozenset([THINK, END_THINK, *(self._tools.tokens if self._tools else ())])
@@ -181,14 +204,20 @@ class Chat(Dialect):
         message, delta = (UNSET, said) if self.stream else (said, UNSET)
         return ChatChoice(answer.index, logprobs, finish, message, delta, self.token_ids(pieces))
 
+    def complete(self, choice: Written) -> Written:
+        message = choice.fields["message"]
+        assert isinstance(message, Written)
+        if "tool_calls" in message.fields:
+            message.null_if_empty("content")
+        return choice
+
     def _said(self, answer: Answer, text: str, *, last: bool) -> Said:
         if self._thinking == "never" and self._tools is None:
             return Said(text)
         if answer not in self._parsers:
-            names = {tool.function.name for tool in self.request.tools}
             separate = self.request.separate_reasoning or self._tools is FORCED
             self._parsers[answer] = Parser(
-                self._thinking, self._tools, names, self._beside, separate=separate
+                self._thinking, self._tools, self._names, self._beside, separate=separate
             )
         texts: dict[str, list[str]] = {"content": [], "reasoning": []}
         calls = []

@@ -9,10 +9,12 @@ from pydantic import BeforeValidator, Field
 from common.messages import MAX_TOP_SCORES, FinishReason, Score
 from loadbalancer.answers import Answer, Order, Piece, Served
 from loadbalancer.api.openai import Dialect, Generation
-from loadbalancer.api.options import MAX_ANSWERS, Count, TokenIds, check_answers, parse
+from loadbalancer.api.options import Count, TokenIds, parse
+from loadbalancer.budget import ANSWERS, ECHO_BYTES
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import grammar_for
 from loadbalancer.language.text import Text
+from loadbalancer.written import Written
 
 
 def _as_a_batch(prompt: Any) -> Any:
@@ -22,11 +24,9 @@ def _as_a_batch(prompt: Any) -> Any:
 
 
 class CompletionRequest(Generation):
-    lacking = Generation.lacking | {"suffix": [""], "prompt_embeds": []}
-
     prompt: Annotated[
         list[str | TokenIds],
-        Field(max_length=MAX_ANSWERS, fail_fast=True),
+        Field(max_length=ANSWERS.most, fail_fast=True),
         BeforeValidator(_as_a_batch, str | list[int] | list[str] | list[list[int]]),
     ]
     max_tokens: Count | None = 16
@@ -53,8 +53,8 @@ class Choice(Struct, omit_defaults=True):
 class _Offsets:
     """Where each token starts in its choice's text."""
 
-    def __init__(self) -> None:
-        self.next, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+    def __init__(self, first: int) -> None:
+        self.next, self._decoder = first, codecs.getincrementaldecoder("utf-8")("replace")
 
     def of(self, raw: bytes) -> int:
         start, self.next = self.next, self.next + len(self._decoder.decode(raw))
@@ -69,37 +69,48 @@ class Completions(Dialect):
         super().__init__(request, name)
         if request.max_tokens == 0 and not request.echo:
             raise ApiError(400, "max_tokens of 0 asks for nothing. Raise it, or set echo.", "max_tokens")
-        check_answers(len(request.prompt) * request.n, "prompt")
-        self._echoes: dict[Order, str] = {}
         self._offsets: dict[Answer, _Offsets] = {}
 
     def orders(self, served: Served) -> list[Order]:
         request, orders = self.request, []
-        grammar = grammar_for(request.constraints(), served.text)
+        served.budget.spend(ANSWERS, len(request.prompt) * request.n, "prompt")
+        grammar = grammar_for(request.constraints(), served.text, served.budget)
         score_from = 1 if request.echo and request.logprobs is not None else None
         for prompt in request.prompt:
             tokens = served.tokens(prompt, "prompt", add_special_tokens=request.add_special_tokens)
-            orders.append(Order(tokens, request, grammar, request.logprobs, score_from, alias=request.rid))
+            order = Order(tokens, request, grammar, request.logprobs, score_from, alias=request.rid)
+            orders.append(order)
             if request.echo:
-                self._echoes[orders[-1]] = prompt if isinstance(prompt, str) else served.text.decode(prompt)
+                order.repeats_prompt = True
+                order.echo = prompt if isinstance(prompt, str) else served.spelt(tokens, "prompt")
         return orders
 
-    def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Choice:
-        order, logprobs = answer.order, None
-        echo = self._echoes.get(order) if pieces[0].place == 0 else None
+    def opening(self, order: Order, served: Served) -> Written:
+        written, offsets, text = Written(), _Offsets(0), served.text
+        written.grow(Choice(0, order.echo, None, None))
         if self.request.logprobs is not None:
-            logprobs, offsets = Logprobs([], [], [], []), self._offsets.setdefault(answer, _Offsets())
-            if echo is not None:
-                for at, token in enumerate(order.prompt):
-                    # Not a token that the tokenizer put in front.
-                    shown = token not in served.text.special or served.text.special[token] in echo
-                    _note(logprobs, served.text, token, order.scores.get(at), offsets, shown)
-                offsets.next = len(echo)
+            # Not a token that the tokenizer put in front.
+            hidden = {
+                token for token in text.special.keys() & order.prompt if text.special[token] not in order.echo
+            }
+            for run in order.scored_prompt(0):
+                logprobs = Logprobs([], [], [], [])
+                for token, score in run:
+                    _note(logprobs, text, token, score, offsets, token not in hidden)
+                served.budget.spend(ECHO_BYTES, written.grow(Choice(0, "", logprobs, None)), "echo")
+        return written
+
+    def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Choice:
+        logprobs = None
+        if self.request.logprobs is not None:
+            if answer not in self._offsets:
+                self._offsets[answer] = _Offsets(len(answer.order.echo))
+            logprobs, offsets = Logprobs([], [], [], []), self._offsets[answer]
             for piece in pieces:
                 if piece.token is not None:
                     shown = not (self.request.skip_special_tokens and piece.token in served.text.special)
                     _note(logprobs, served.text, piece.token, piece.score, offsets, shown)
-        text = (echo or "") + "".join(piece.text for piece in pieces)
+        text = "".join([piece.text for piece in pieces])
         return Choice(answer.index, text, logprobs, pieces[-1].finish, self.token_ids(pieces))
 
 

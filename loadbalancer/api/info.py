@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
+from common.logs import redact
 from common.messages import Job
 from common.profile import Profile
-from loadbalancer.cluster import Events
 from loadbalancer.dispatcher import Deliver, GiveUp
 from loadbalancer.errors import unavailable
+from loadbalancer.events import Events
 from loadbalancer.fleet import Worker
 from loadbalancer.frontend import Frontend
 from loadbalancer.profiling import profile_of
@@ -63,9 +64,13 @@ async def _probe(frontend: Frontend) -> None:
     """Two tokens, so that a handoff is tried too."""
     job, events = Job(f"health-{uuid.uuid4().hex}", [0], 2), Events()
     try:
-        frontend.cluster.start(job, [], _any_decode(frontend).fingerprint, events, set(), let_in=True)
+        frontend.cluster.dispatcher.start(job, _any_decode(frontend).fingerprint, let_in=True)
+        frontend.cluster.listen([job.id], events, set())
         async with asyncio.timeout(PROBE_S):
-            while not (isinstance(event := await events.get(), Deliver) and event.finish):
+            while True:
+                await events.wait()
+                if isinstance(event := events.take(), Deliver) and event.finish:
+                    return
                 if isinstance(event, GiveUp):
                     raise event.error
     except TimeoutError:
@@ -86,12 +91,14 @@ async def cluster(frontend: Frontend, _: Request) -> Json:
     return {
         "workers": [_worker_row(frontend, worker) for worker in workers],
         "unreachable": [
-            {"url": url, "reason": reason} for url, reason in frontend.cluster.unreachable.items()
+            {"url": redact(url), "reason": redact(reason)}
+            for url, reason in frontend.cluster.unreachable.items()
         ],
         "policy": router.policy,
         "disaggregate": router.disaggregate,
         "requests": len(dispatcher),
         "queued": frontend.gate.queued,
+        "request_bytes": frontend.gate.memory.held,
         "retries": dispatcher.retries,
         "moves": dispatcher.moves,
         "role_changes": dispatcher.role_changes,
@@ -151,7 +158,7 @@ def _worker_row(frontend: Frontend, worker: Worker) -> Json:
     info, status, paths = worker.info, worker.status, router.paths(worker)
     return {
         "id": worker.id,
-        "url": frontend.cluster.urls[worker.id],
+        "url": redact(frontend.cluster.urls[worker.id]),
         "role": info.role,
         "state": worker.state,
         "becoming": worker.becoming,

@@ -2,20 +2,21 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from loadbalancer.answers import Answer, Order, Piece, Served
+from loadbalancer.answers import Answer, Backlog, Order, Piece, Served
 from loadbalancer.api.options import Body, Options, Schema
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import Constraint
+from loadbalancer.written import HOLE, Parts, Written, filled
 
 DONE = b"data: [DONE]\n\n"
+WRAPPER = ("name", "description", "strict", "schema")  # the fields that OpenAI puts around a schema
 C = TypeVar("C")
 
 
@@ -27,19 +28,37 @@ class StreamOptions(Body):
 class JsonSchema(Body):
     schema_: Schema = Field({}, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_or_without_its_wrapper(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and raw.get("schema") is None:
+            return {"schema": {name: value for name, value in raw.items() if name not in WRAPPER}}
+        return raw
+
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+
+    def demanded(self) -> Schema | None:
+        given = [each for each in (self.schema_, self.json_schema and self.json_schema.schema_) if each]
+        if given and (self.type == "text" or given[0] != given[-1]):
+            cause = "the type text takes no schema" if self.type == "text" else "it has two schemas"
+            raise ApiError(
+                400, f"response_format: {cause}. Give json_schema, and one schema.", "response_format"
+            )
+        if self.type == "json_schema" and self.schema_ is None and self.json_schema is None:
+            raise ApiError(400, "response_format needs its json_schema", "response_format.json_schema")
+        bare: dict[str, Schema] = {"json_object": {"type": "object"}, "json_schema": {}}
+        return given[0] if given else bare.get(self.type)
 
 
 class Generation(Options):
-    lacking = Options.lacking | {"best_of": [1], "prompt_logprobs": [], "truncate_prompt_tokens": []}
-
     model: str | None = None
     rid: str | None = Field(None, max_length=256)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -48,16 +67,10 @@ class Generation(Options):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
     def constraints(self) -> list[Constraint]:
-        match self.response_format:
-            case ResponseFormat(type="text"):
-                return super().constraints()
-            case ResponseFormat(type="json_object"):
-                schema: Schema = {"type": "object"}
-            case ResponseFormat(json_schema=JsonSchema() as given):
-                schema = given.schema_
-            case _:
-                raise ApiError(400, "response_format needs its json_schema", "response_format.json_schema")
-        return [*super().constraints(), Constraint("response_format", "json", schema)]
+        schema = self.response_format.demanded()
+        return super().constraints() + (
+            [] if schema is None else [Constraint("response_format", "json", schema)]
+        )
 
 
 class CachedTokens(Struct):
@@ -76,6 +89,7 @@ class Reply(Struct, Generic[C], omit_defaults=True):
     object: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[C]
     usage: Usage | None = None
 
@@ -84,17 +98,18 @@ def event(body: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(body)
 
 
-def cut_off(error: ApiError, *, stream: bool) -> bytes:
+def cut_off(error: ApiError, *, stream: bool) -> Parts:
     """Without this event, OpenAI's clients would take the stream for a finished one."""
     if not stream:
         raise error
-    return event(error.body())
+    return [event(error.body())]
 
 
 class Dialect(ABC):
     """One request in OpenAI's shapes. A subclass reads its prompts, and writes its choices."""
 
     kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
+    templated = False
 
     def __init__(self, request: Generation, name: str) -> None:
         self.model, self.stream, self.constrained = request.model, request.stream, bool(request.constraints())
@@ -104,34 +119,50 @@ class Dialect(ABC):
         self._running_usage = (
             self._usage if options.include_usage and options.continuous_usage_stats else None
         )
-        self._pieces: defaultdict[Answer, list[Piece]] = defaultdict(list)
+        self._backlog, self._choices = Backlog(), dict[int, Written]()
+        self.kept_bytes = 0
 
     @abstractmethod
     def orders(self, served: Served) -> list[Order]: ...
 
     @abstractmethod
     def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Struct:
-        """For an answer's next pieces, which may be all of them."""
+        """For an answer's next pieces."""
 
-    def take(self, piece: Piece, served: Served) -> bytes:
+    def opening(self, order: Order, served: Served) -> Written:
+        return Written()
+
+    def complete(self, choice: Written) -> Written:
+        """A whole reply's choice, from all its deltas."""
+        return choice
+
+    def take(self, piece: Piece, served: Served) -> Parts:
         self._count(piece)
-        if self.stream:
-            return event(
-                self._reply(served, [self.choice(piece.answer, [piece], served)], self._running_usage)
-            )
-        self._pieces[piece.answer].append(piece)
-        return b""
+        if not self.stream:
+            if self._backlog.fills_with(piece):
+                self._write(served)
+            return []
+        choice, opening = self.choice(piece.answer, [piece], served), piece.answer.order.opening
+        if opening is None or piece.place:
+            return [event(self._reply(served, [choice], self._running_usage))]
+        (first := opening.copy()).grow(choice)
+        return filled(event(self._reply(served, [HOLE], self._running_usage)), [first])
 
-    def end(self, served: Served, error: ApiError | None) -> bytes:
+    def end(self, served: Served, error: ApiError | None) -> Parts:
         if error:
             return cut_off(error, stream=self.stream)
         if self.stream:
             wanted = self._generation.stream_options.include_usage
-            return (event(self._reply(served, [], self._usage)) if wanted else b"") + DONE
-        found = sorted(self._pieces.items(), key=lambda each: each[0].index)
-        return msgspec.json.encode(
-            self._reply(served, [self.choice(*each, served) for each in found], self._usage)
-        )
+            return [event(self._reply(served, [], self._usage)), DONE] if wanted else [DONE]
+        self._write(served)
+        choices = [self.complete(self._choices[index]) for index in sorted(self._choices)]
+        return filled(msgspec.json.encode(self._reply(served, [HOLE] * len(choices), self._usage)), choices)
+
+    def _write(self, served: Served) -> None:
+        for answer, pieces in self._backlog.take():
+            if answer.index not in self._choices:
+                self._choices[answer.index] = (answer.order.opening or Written()).copy()
+            self.kept_bytes += self._choices[answer.index].grow(self.choice(answer, pieces, served))
 
     def token_ids(self, pieces: Iterable[Piece]) -> list[int] | None:
         return (
@@ -140,8 +171,9 @@ class Dialect(ABC):
             else None
         )
 
-    def _reply(self, served: Served, choices: list[Struct], usage: Usage | None) -> Reply[Struct]:
-        return Reply(self._name, self.kinds[self.stream], self._created, served.name, choices, usage)
+    def _reply(self, served: Served, choices: list[object], usage: Usage | None) -> Reply[object]:
+        kind = self.kinds[self.stream]
+        return Reply(self._name, kind, self._created, served.name, served.system_fingerprint, choices, usage)
 
     def _count(self, piece: Piece) -> None:
         usage, answer = self._usage, piece.answer

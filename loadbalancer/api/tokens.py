@@ -1,12 +1,13 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
-import uuid
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
-from fastapi import Request
+from fastapi import Request, Response
 from msgspec import Struct
 from pydantic import Field, StrictInt
+from starlette.types import Receive, Scope, Send
 
 from loadbalancer.answers import Served
 from loadbalancer.api.messages import Conversation
@@ -14,8 +15,13 @@ from loadbalancer.api.options import Body, parse
 from loadbalancer.errors import ApiError
 from loadbalancer.frontend import Frontend
 from loadbalancer.language.template import Template
+from loadbalancer.memory import Stage
+from loadbalancer.outbox import Outbox
+from loadbalancer.visit import Visit
+from loadbalancer.written import Written
 
 MAX_TOKENS = 1 << 21
+RUN_TOKENS = 1 << 14
 
 
 class TokenizeRequest(Conversation):
@@ -44,34 +50,63 @@ class Detokenized(Struct):
 R = TypeVar("R", TokenizeRequest, DetokenizeRequest)
 
 
-async def tokenize(frontend: Frontend, http: Request) -> object:
-    return await _queued(frontend, http, TokenizeRequest, _tokenize)
+async def tokenize(frontend: Frontend, http: Request) -> Response:
+    return _Errand(frontend, http, TokenizeRequest, _tokenize)
 
 
-async def detokenize(frontend: Frontend, http: Request) -> object:
-    return await _queued(frontend, http, DetokenizeRequest, _detokenize)
+async def detokenize(frontend: Frontend, http: Request) -> Response:
+    return _Errand(frontend, http, DetokenizeRequest, _detokenize)
 
 
-async def _queued(
-    frontend: Frontend, http: Request, schema: type[R], work: Callable[[R, Served], object]
-) -> object:
-    with frontend.gate.admit(name := uuid.uuid4().hex):
-        request = parse(schema, body := await frontend.gate.read_body(name, http))
-        served = frontend.served(request.model)
-        return await frontend.off_loop(lambda: work(request, served), len(body))
+class _Errand(Response, Generic[R]):
+    """It needs no worker, but queues and spends as a generation does."""
+
+    def __init__(
+        self, frontend: Frontend, http: Request, schema: type[R], work: Callable[[R, Served], Written]
+    ) -> None:
+        super().__init__()
+        self._frontend, self._http = frontend, http
+        self._schema: type[R] = schema
+        self._work: Callable[[R, Served], Written] = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outbox = Outbox(scope, send, [])
+        try:
+            with self._frontend.gate.admit(self._http) as visit:
+                await visit.serve(self._answer(visit, outbox))
+        except ApiError:
+            if not outbox.begun:
+                raise
+
+    async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        async with visit.parsed(lambda body: parse(self._schema, body)) as request:
+            served = self._frontend.served(request.model, visit.budget)
+            reply = await visit.off_loop(partial(self._work, request, served))
+        del request
+        visit.forget_body()
+        await visit.hold("request", reply.bytes)
+        visit.enter(Stage.RUNNING)
+        await outbox.whole(reply.parts())
 
 
-def _tokenize(request: TokenizeRequest, served: Served) -> Tokenized:
+def _tokenize(request: TokenizeRequest, served: Served) -> Written:
     if (request.prompt is None) == (request.messages is None):
         raise ApiError(400, "give either prompt or messages", "prompt")
-    text, plain = served.text, request.messages is None
-    prompt = (request.prompt or "") if plain else request.rendered(Template(text.files, served.style))
+    text, plain, check = served.text, request.messages is None, served.budget.check
+    prompt = (request.prompt or "") if plain else request.rendered(Template(text.files, served.style), check)
     special = plain if request.add_special_tokens is None else request.add_special_tokens
     # Not held to the context, since clients ask this to learn whether a text fits.
-    tokens = text.encode(prompt, MAX_TOKENS, "prompt", add_special_tokens=special)
-    spelt = list(map(text.token_text, tokens)) if request.return_token_strs else None
-    return Tokenized(len(tokens), served.longest, tokens, spelt)
+    tokens = text.encode(prompt, MAX_TOKENS, "prompt", add_special_tokens=special, check=check)
+    reply = Written()
+    for first in range(0, len(tokens) or 1, RUN_TOKENS):
+        check()
+        run = tokens[first : first + RUN_TOKENS]
+        spelt = list(map(text.token_text, run)) if request.return_token_strs else None
+        reply.grow(Tokenized(len(tokens), served.longest, run, spelt))
+    return reply
 
 
-def _detokenize(request: DetokenizeRequest, served: Served) -> Detokenized:
-    return Detokenized(served.text.decode(served.known(request.tokens, "tokens")))
+def _detokenize(request: DetokenizeRequest, served: Served) -> Written:
+    reply = Written()
+    reply.grow(Detokenized(served.spelt(served.known(request.tokens, "tokens"), "tokens")))
+    return reply

@@ -4,7 +4,9 @@ import json
 from typing import Any, NamedTuple
 
 from common.grammar import GrammarError
+from loadbalancer.budget import GRAMMAR_BYTES, Budget
 from loadbalancer.errors import ApiError
+from loadbalancer.language.compiler import Grammar
 from loadbalancer.language.formats import END_THINK, THINK
 from loadbalancer.language.parser import Thinking
 from loadbalancer.language.text import Text
@@ -18,10 +20,12 @@ class Constraint(NamedTuple):
     value: Any
 
 
-def grammar_for(constraints: list[Constraint], text: Text, thinking: Thinking = "never") -> str:
+def grammar_for(
+    constraints: list[Constraint], text: Text, budget: Budget, thinking: Thinking = "never"
+) -> Grammar:
     """Empty if there are none. It binds only what follows the model's reasoning."""
     if not constraints:
-        return ""
+        return Grammar()
     param, kind, value = constraints[-1]
     if len(constraints) > 1:
         raise ApiError(
@@ -35,6 +39,10 @@ def grammar_for(constraints: list[Constraint], text: Text, thinking: Thinking = 
     try:
         if len(json.dumps(value, ensure_ascii=False).encode()) > MAX_GRAMMAR_BYTES:
             raise GrammarError(f"it is over {MAX_GRAMMAR_BYTES >> 10} KiB. Make it smaller.")
-        return text.compiler.grammar(json.dumps([kind, value, thinking, special]))
+        grammar = text.compiler.grammar(json.dumps([kind, value, thinking, special]), budget)
     except GrammarError as error:
         raise ApiError(400, f"{param} cannot be used: {error!s:.400}", param, "invalid_grammar") from None
+    if grammar.source not in budget.grammars:
+        budget.grammars.add(grammar.source)
+        budget.spend(GRAMMAR_BYTES, grammar.bytes, param)
+    return grammar

@@ -7,7 +7,7 @@ from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from typing import Any
 
 # Some published templates search the whole chat again for each message.
-LEAST_CPU_S, CPU_S_PER_MESSAGE, MAX_CPU_S = 2, 0.01, 60
+LEAST_CPU_S, CPU_S_PER_MESSAGE, MAX_CPU_S = 2, 0.025, 60
 CHECK_EVERY_S = 0.005
 MAX_CHARACTERS = 32 << 20  # of the prompt, and of any text on the way to it
 MAX_WRITTEN = 2 * MAX_CHARACTERS  # a macro's output counts again when its caller writes it
@@ -44,8 +44,8 @@ class TooMuch(Exception):
 
 class Meter:
     def __init__(self, check: Callable[[], None] | None, messages: int) -> None:
-        """Use it on the thread that made it. `check` takes the place of the limit on CPU time."""
-        self._check = check or self._check_cpu
+        """Use it on the thread that made it."""
+        self._also = check or (lambda: None)
         self._cpu_s = min(LEAST_CPU_S + CPU_S_PER_MESSAGE * messages, MAX_CPU_S)
         self._cpu_ends, self._due = time.thread_time() + self._cpu_s, 0.0
         self.restart()
@@ -56,7 +56,8 @@ class Meter:
         self._held: dict[int, Any] = {}
         self._sweep_at = 1 << 20
 
-    def _check_cpu(self) -> None:
+    def _check(self) -> None:
+        self._also()
         if time.thread_time() > self._cpu_ends:
             raise TooMuch(f"takes over {self._cpu_s:.0f} s of CPU time")
 

@@ -100,10 +100,7 @@ class Template:
         variables: Json,
         check: Callable[[], None] | None = None,
     ) -> str:
-        """It calls `check` every few milliseconds, and passes on what that raises.
-
-        Without one, it has a limit of its own on CPU time.
-        """
+        """It calls `check` every few milliseconds, and passes on what that raises."""
         source = self._source(bool(tools))
         try:
             prompt = _Rendering(source, self._special_tokens, Meter(check, len(messages))).prompt(

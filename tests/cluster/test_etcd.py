@@ -165,10 +165,11 @@ def test_processes_that_start_before_etcd_wait_for_it(tiny, tmp_path):
         for server in (balancer, worker, up):
             server.ready("/health")
             eventually(lambda server=server: f"waiting for etcd ({etcd.url}" in server.output())
-        assert [each.http.get("/ready").status_code for each in (balancer, up)] == [503, 503]
+        assert [each.http.get("/ready").status_code for each in (balancer, worker, up)] == [503] * 3
         with etcd:
             for server in (balancer, up):
                 assert_greedy(tiny, PROMPT, server.ready().tokens(PROMPT, 5))
+            worker.ready()
         assert balancer.output().count("waiting for etcd") == 1
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -134,3 +135,26 @@ def test_a_static_list_with_a_mismatch_a_restart_and_an_outage(tiny, tmp_path):
                 decode.process.kill()
                 assert "no decode worker" in list(events)[-1]["error"]["message"]
             assert [row["role"] for row in balancer.idle()] == ["prefill"]
+
+
+def test_a_whole_reply_starts_again_on_new_weights_once_the_old_have_gone(tiny, tmp_path):
+    new = save_llama(tmp_path, intermediate_size=48)
+    with (
+        ForkedServer("decode", "--model", tiny, "--served-model-name", "m") as first,
+        ForkedServer("decode", "--model", new, "--served-model-name", "m") as second,
+        ForkedServer("lb", "--decode", first.url) as balancer,
+        ThreadPoolExecutor() as threads,
+    ):
+        second.ready()
+        reply = threads.submit(balancer.ready().complete, PROMPT, 1500)
+        eventually(lambda: balancer.metrics()["kvbaton_completion_tokens_total",])
+        psutil.Process(first.process.pid).suspend()
+        balancer.http.post(
+            "/register", json={"mode": "decode", "registry_url": second.url}
+        ).raise_for_status()
+        eventually(lambda: second.url in [row["url"] for row in balancer.cluster()["workers"]])
+        first.process.kill()
+        [choice], [row] = reply.result()["choices"], balancer.workers(1)
+        assert reply.result()["system_fingerprint"] == f"fp_{row['fingerprint'][:16]}"
+        assert len(choice["token_ids"]) == 1500
+        assert_greedy(new, PROMPT, choice["token_ids"][:50])

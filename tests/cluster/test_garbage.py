@@ -14,8 +14,14 @@ from common import links
 from common.messages import Cancel, Job, Loan, Move, Peer, Ping, Sampling, Submit
 from kvtransfer.backends import tcp
 from kvtransfer.protocol import Borrow, Claim, Release
-from loadbalancer.api.chat import ChatRequest
+from loadbalancer.api.admin import AbortRequest, RoleRequest
+from loadbalancer.api.chat import ChatRequest, Reasoning
 from loadbalancer.api.completions import CompletionRequest
+from loadbalancer.api.generate import GenerateRequest, SamplingParams
+from loadbalancer.api.messages import Function, Message, Tool
+from loadbalancer.api.openai import ResponseFormat, StreamOptions
+from loadbalancer.api.options import StructuredOutputs
+from loadbalancer.api.tokens import DetokenizeRequest, TokenizeRequest
 from tests.support.control import control
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy
@@ -139,7 +145,7 @@ messages = st.one_of(
         st.dictionaries(names, small),
         st.none() | st.builds(Loan, peers, st.just(0.0) | st.floats()),
         st.none() | small,
-        st.none() | small,
+        st.booleans(),
     ),
     *(st.builds(kind, names, attempts) for kind in (Cancel, Move)),
     *(st.builds(kind, names, numbers) for kind in (Claim, Release)),
@@ -167,10 +173,44 @@ def test_messages_on_a_control_port(pair, role):
         check()
 
 
-@once
-@given(st.sampled_from([CompletionRequest, ChatRequest]), st.data())
-def test_any_value_in_any_field_gets_no_5xx(pair, schema, data):
-    fields = data.draw(st.dictionaries(st.sampled_from(sorted(schema.model_fields)), values, max_size=3))
-    body = {"prompt": [1], "messages": [{"role": "user", "content": "a"}], "max_tokens": 2} | fields
-    route = "/v1/completions" if schema is CompletionRequest else "/v1/chat/completions"
+SHAPES = {
+    "/v1/completions": (CompletionRequest, {"prompt": [1], "max_tokens": 2}),
+    "/v1/chat/completions": (ChatRequest, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}),
+    "/generate": (GenerateRequest, {"input_ids": [1], "sampling_params": {"max_new_tokens": 2}}),
+    "/tokenize": (TokenizeRequest, {"prompt": "a"}),
+    "/detokenize": (DetokenizeRequest, {"tokens": [1]}),
+    "/abort_request": (AbortRequest, {"rid": "a"}),
+    "/change_role": (RoleRequest, {"worker": "a", "role": "decode"}),
+}
+NESTED = SamplingParams, ResponseFormat, StructuredOutputs, StreamOptions, Message, Tool, Function, Reasoning
+texts = st.sampled_from(["", "a", "text", "json_schema", "user", "auto", "required", "\0", "\ud800", "{}"])
+
+
+def fields_of(*schemas, inner):
+    names = {field.alias or name for each in schemas for name, field in each.model_fields.items()}
+    return st.dictionaries(st.sampled_from(sorted({*names, "nvext"})), inner, max_size=3)
+
+
+shaped = st.recursive(
+    scalars | texts, lambda inner: st.lists(inner, max_size=3) | fields_of(*NESTED, inner=inner)
+)
+
+
+@settings(once, max_examples=700)
+@given(st.sampled_from(sorted(SHAPES)), st.data())
+def test_any_value_in_any_field_gets_no_5xx(pair, route, data):
+    schema, plain = SHAPES[route]
+    body = plain | data.draw(fields_of(schema, inner=values | shaped))
     assert pair.lb.http.post(route, content=json.dumps(body)).status_code < 500
+
+
+@once
+@given(
+    st.sampled_from(sorted(SHAPES)),
+    st.lists(st.tuples(st.integers(0, 99), st.binary(max_size=3)), max_size=3),
+)
+def test_a_damaged_body_gets_no_5xx(pair, route, damage):
+    body = bytearray(json.dumps(SHAPES[route][1]).encode())
+    for at, instead in damage:
+        body[at % len(body) : at % len(body) + 1] = instead
+    assert pair.lb.http.post(route, content=bytes(body)).status_code < 500

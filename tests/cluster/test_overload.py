@@ -72,10 +72,10 @@ def test_short_requests_pass_a_huge_prompt_that_is_being_tokenized(smollm, tiny,
         ThreadPoolExecutor() as threads,
     ):
         server.ready().tokens("warm", 1)
-        huge = threads.submit(server.http.post, "/v1/completions", json={"prompt": "a b c d " * 300_000})
+        huge = threads.submit(server.http.post, "/tokenize", json={"prompt": "a b c d " * 300_000})
         eventually(lambda: server.cluster()["queued"])
         passed = 0
         while not huge.done():
             passed += len(server.tokens("short", 1))
-        assert "leaves none of" in huge.result().json()["error"]["message"]
+        assert huge.result().json()["count"] == 1_200_001
         assert passed > 5

@@ -93,7 +93,7 @@ def test_a_load_balancers_log_and_status_show_no_password(refuser):
         ]
         assert all(refuser in each for each in shown)
         assert json.loads(shown[1])["unreachable"]
-        assert HIDDEN not in "".join([lb.output(), *shown])
+        assert HIDDEN not in "".join([lb.output(), lb.http.get("/cluster").text, *shown])
 
 
 LIBRARIES = """

@@ -90,7 +90,7 @@ class Model:
     def __init__(self, text, style, opening="", **fields):
         self.text, self._style = text, Style(THINKING, style.split()[0])
         self._fields = {"tools": TOOLS, "chat_template_kwargs": {"opening": opening}} | fields
-        self.start = text.grammars.compile(order_of(text, self._style, **self._fields)[2].grammar)
+        self.start = text.grammars.compile(order_of(text, self._style, **self._fields)[2].grammar.source)
 
     def says(self, answer, encoder=None):
         tokens = (encoder or self.text).encode(answer, 10**6, "prompt") + self.text.files.end_tokens
@@ -223,8 +223,8 @@ def test_hundreds_of_tools_are_not_too_much_for_a_real_vocabulary(smollm):
 
 def test_only_a_schema_that_binds_makes_a_grammar(plain):
     style = Style(THINKING, "hermes")
-    assert not order_of(plain, style, tools=TOOLS[1:])[2].grammar
-    assert not order_of(plain, style, tools=TOOLS, tool_choice="none")[2].grammar
+    assert not order_of(plain, style, tools=TOOLS[1:])[2].grammar.source
+    assert not order_of(plain, style, tools=TOOLS, tool_choice="none")[2].grammar.source
     unknown = {
         "function": {"name": "a", "strict": True, "parameters": {"properties": {"b": {"format": "binary"}}}}
     }

@@ -17,9 +17,10 @@ from loadbalancer.answers import Answer, Served, next_pieces
 from loadbalancer.api.chat import Chat
 from loadbalancer.api.completions import Completions
 from loadbalancer.api.generate import Generate
-from loadbalancer.cluster import Events
+from loadbalancer.budget import Budget
 from loadbalancer.dispatcher import Deliver, GiveUp
 from loadbalancer.errors import ApiError
+from loadbalancer.events import Events
 from loadbalancer.language.formats import TOOL_FORMATS
 from loadbalancer.language.parser import Parser
 from loadbalancer.language.template import Style
@@ -65,7 +66,7 @@ def text(smollm):
 
 def order_of(text, style, **fields):
     chat = Chat(json.dumps({"messages": [{"role": "user", "content": "Hi"}]} | fields).encode(), "name")
-    served = Served("model", "", text, style, 10**6, 8192)
+    served = Served("model", "", text, style, 10**6, 8192, Budget())
     return chat, served, *chat.orders(served)
 
 
@@ -76,8 +77,8 @@ def replies(text, style, tokens, finish, fields):
         pieces.append(answer.take(Deliver("name", token, finish if at == len(tokens) else None, 0)))
         if pieces[-1].finish:
             break
-    body = b"".join(chat.take(piece, served) for piece in pieces)
-    lines = (body + chat.end(served, None)).splitlines()
+    body = b"".join(part for piece in pieces for part in chat.take(piece, served))
+    lines = (body + b"".join(chat.end(served, None))).splitlines()
     return [json.loads(line.removeprefix(b"data: "))["choices"][0] for line in lines if b"{" in line]
 
 
@@ -201,7 +202,7 @@ def test_a_grammar_binds_only_what_follows_the_thought(text, opening, answer, al
     *_, order = order_of(
         text, Style(THINKING), guided_choice=["yes"], chat_template_kwargs={"opening": opening}
     )
-    matcher = text.grammars.compile(order.grammar).deep_copy()
+    matcher = text.grammars.compile(order.grammar.source).deep_copy()
     assert (matcher.consume_tokens(text.encode(answer, 99, "prompt")) and matcher.is_accepting()) == allowed
 
 
@@ -231,7 +232,7 @@ def test_tokens_that_came_before_a_failure_are_still_given(text):
     unfinished, events = {"name": Answer(0, 0, order, text)}, Events()
     token = Deliver("name", 1000, None, 0)
     for event in [token, token, GiveUp("name", ApiError(503, "lost")), token]:
-        events.put_nowait(event)
+        events.put(event)
     assert [piece.token for piece in asyncio.run(next_pieces(unfinished, events, None))] == [1000, 1000]
     with pytest.raises(ApiError, match="lost"):
         asyncio.run(next_pieces(unfinished, events, None))
@@ -251,6 +252,6 @@ def test_a_backlog_of_tokens_gives_the_same_events(text, dialect, fields):
         request, served = dialect(json.dumps(fields | options).encode(), "name"), order_of(text, Style())[1]
         answer = Answer(0, 0, *request.orders(served), text)
         pieces = gather(answer.take(Deliver("name", token, None, 0)) for token in range(1000, 1003))
-        return [json.loads(request.take(piece, served)[6:]) | {"created": 0} for piece in pieces]
+        return [json.loads(b"".join(request.take(piece, served))[6:]) | {"created": 0} for piece in pieces]
 
     assert events(list) == events(iter)

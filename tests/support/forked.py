@@ -12,7 +12,15 @@ from tests.support.processes import Server, free_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [__name__, "kvbaton.cli", "kvbaton.node", "engine.worker", "engine.parallel.follower", "loadbalancer.app"]
+    [
+        __name__,
+        "kvbaton.cli",
+        "kvbaton.node",
+        "engine.worker",
+        "engine.parallel.follower",
+        "loadbalancer.app",
+        "transformers.models.auto.tokenization_auto",
+    ]
 )
 
 

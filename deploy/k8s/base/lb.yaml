@@ -24,6 +24,7 @@ spec:
           args: [kvbaton, lb]
           envFrom: [configMapRef: {name: cluster}]
           env:
+            - {name: KVBATON_REQUEST_MEMORY, value: "1024"}  # half of the limit below
             - name: KVBATON_CLUSTER_SECRET
               valueFrom: {secretKeyRef: {name: kvbaton, key: cluster-secret}}
             - name: KVBATON_API_KEY

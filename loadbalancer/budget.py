@@ -1,0 +1,81 @@
+"""What one request may cost. Each amount is reckoned before the work that it pays for."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from loadbalancer.errors import ApiError
+
+T = TypeVar("T")
+
+
+class Limit(NamedTuple):
+    most: int
+    of: str
+    cure: str
+
+
+VALUES = Limit(1 << 22, "JSON values", "Send less at once")
+STRINGS = Limit(1 << 19, "JSON strings", "Send less at once")
+CONTAINERS = Limit(1 << 17, "JSON lists and objects", "Send less at once")
+ANSWERS = Limit(1024, "answers", "Lower n, or send fewer prompts")
+PROMPT_TOKENS = Limit(1 << 22, "tokens of prompts", "Send fewer prompts at once")
+ANSWER_TOKENS = Limit(1 << 23, "tokens of answers", "Lower n or max_tokens")
+LOGPROBS = Limit(1 << 22, "log-probabilities", "Lower n, max_tokens or the number of alternatives")
+GRAMMAR_BYTES = Limit(256 << 20, "bytes of memory for grammars", "Send fewer or simpler ones")
+ECHO_BYTES = Limit(192 << 20, "bytes of memory for repeating its prompts", "Send less at once")
+CPU_SECONDS = Limit(60, "seconds of CPU time before its first token", "Send less at once")
+
+
+class Abandoned(Exception):
+    """Nobody waits for this work any more."""
+
+
+class Budget:
+    """One thread uses it at a time, but any may set `abandoned`."""
+
+    def __init__(self) -> None:
+        self.abandoned = False
+        self.grammars: set[str] = set()  # that it has paid for
+        self._spent: dict[Limit, float] = {}
+        self._clock: float | None = None  # the working thread's, as far as it has been paid for
+
+    def left(self, limit: Limit) -> int:
+        return int(limit.most - self._spent.get(limit, 0))
+
+    def spend(self, limit: Limit, amount: float, param: str | None = None) -> None:
+        spent = self._spent[limit] = self._spent.get(limit, 0) + amount
+        if spent > limit.most:
+            message = f"a request may have at most {limit.most} {limit.of}, and this has more. {limit.cure}."
+            raise ApiError(400, message, param, "request_too_large")
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Long work calls `check` as it goes."""
+        self._clock = time.thread_time()
+        try:
+            return work()
+        finally:
+            self._clock = None
+
+    def check(self) -> None:
+        if self.abandoned:
+            raise Abandoned
+        if self._clock is not None:
+            before, self._clock = self._clock, time.thread_time()
+            self.spend(CPU_SECONDS, self._clock - before)
+
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
+
+
+def reckon_json(body: bytes, budget: Budget) -> int:
+    """Counts its items without building any, and returns about how much memory they will take."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    budget.spend(STRINGS, strings := marks.count(b'"') // 2)
+    structure = b"".join(marks.split(b'"')[::2])
+    budget.spend(VALUES, values := structure.count(b","))
+    budget.spend(CONTAINERS, containers := len(structure) - values)
+    # One wide character makes all of a string's characters wide.
+    return len(body) * (1 if body.isascii() and b"\\u" not in body else 4) + (
+        40 * values + 60 * strings + 400 * containers
+    )

@@ -1,0 +1,76 @@
+"""The memory that all requests hold together, and which must give way when it is full. No I/O."""
+
+from collections.abc import Callable
+from enum import Enum
+
+UNIT_BYTES = 4096
+SMALL_BYTES = 256 << 10
+SHARE_FOR_NEWCOMERS = 0.75  # the rest is for answers under way to grow into
+
+
+class Stage(Enum):
+    ARRIVING = "arriving"
+    WAITING = "waiting"
+    RUNNING = "running"
+
+
+class Holder:
+    """One request's part."""
+
+    def __init__(self, memory: "Memory", evict: Callable[[], None]) -> None:
+        self.stage, self.evict, self.bytes = Stage.ARRIVING, evict, 0
+        self._memory = memory
+        self._units: dict[str, int] = {}
+
+    def hold(self, purpose: str, size: int) -> None:
+        """In place of what it held for that purpose. This may evict any request, itself included."""
+        if change := size // UNIT_BYTES - self._units.get(purpose, 0):
+            self._units[purpose] = size // UNIT_BYTES
+            self._memory.change(self, change * UNIT_BYTES)
+
+
+class Memory:
+    def __init__(self, limit: int) -> None:
+        self.limit, self.held = limit, 0
+        self._holders: dict[Holder, None] = {}  # oldest first
+
+    def enter(self, evict: Callable[[], None]) -> Holder:
+        self._holders[holder := Holder(self, evict)] = None
+        return holder
+
+    def leave(self, holder: Holder) -> None:
+        if holder in self._holders:
+            del self._holders[holder]
+            self.held -= holder.bytes
+
+    def change(self, holder: Holder, size: int) -> None:
+        if holder not in self._holders:
+            return
+        holder.bytes += size
+        self.held += size
+        while size > 0 and (victim := self._victim(holder)):
+            self.leave(victim)
+            victim.evict()
+
+    def _victim(self, grown: Holder) -> Holder | None:
+        """Unfinished bodies go first, so that holding one open keeps nobody out."""
+        if self.held > self.limit:
+            return self._oldest_unfinished(0) or max(
+                self._holders, key=lambda each: (_is_large_newcomer(each), each.bytes)
+            )
+        if (
+            self.held > self.limit * SHARE_FOR_NEWCOMERS
+            and _is_large_newcomer(grown)
+            and grown in self._holders
+        ):
+            newest = (each for each in reversed(self._holders) if _is_large_newcomer(each))
+            return self._oldest_unfinished(SMALL_BYTES) or next(newest)
+        return None
+
+    def _oldest_unfinished(self, larger_than: int) -> Holder | None:
+        unfinished = (each for each in self._holders if each.stage is Stage.ARRIVING)
+        return next((each for each in unfinished if each.bytes > larger_than), None)
+
+
+def _is_large_newcomer(holder: Holder) -> bool:
+    return holder.stage is not Stage.RUNNING and holder.bytes > SMALL_BYTES

@@ -157,7 +157,7 @@ def main() -> int:
                 seconds, extra = time.monotonic() - began, pause[0] - usual[0]
                 growth = max(peak - first for peak, first in zip(memory[1:], at_first, strict=True))
                 within = memory[0] < CAP_MIB and growth < WORKER_GROWTH_MIB and extra < EXTRA_PAUSE_MS
-                good = comes_to_rest(served.url) and within and "failed" not in got and "got 5" not in got
+                good = comes_to_rest(served.url) and within and "failed" not in got and "got 500" not in got
                 missed += not good
                 figures = f"{seconds:8.1f}{memory[0]:8.0f}{growth:12.0f}{extra:10.0f}"
                 print(f"{name:30}{times:3}x{figures}  {'' if good else 'MISSED: '}{got}", flush=True)

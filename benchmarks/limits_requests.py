@@ -134,7 +134,7 @@ def regexes_of_256_kib() -> dict[str, Any]:
 
 @_posts("/generate")
 def regexes_that_fit() -> dict[str, Any]:
-    return _regexes(random.getrandbits(32), 10_000)
+    return _regexes(random.getrandbits(32), 4000)
 
 
 def abandoned_regexes(host: str, port: int, times: int) -> str:

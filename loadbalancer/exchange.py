@@ -78,7 +78,7 @@ class Exchange(Response):
         try:
             with self._frontend.gate.admit(self._http) as visit:
                 try:
-                    await visit.serve(self._answer(visit, outbox))
+                    await visit.serve(partial(self._answer, visit, outbox))
                 finally:
                     self._account.arrived_whole = visit.holder.stage is not Stage.ARRIVING
         except Left:
@@ -114,7 +114,7 @@ class Exchange(Response):
                 batch = prepare()
             else:
                 batch = await visit.off_loop(prepare, "grammar" if dialect.constrained else "quick")
-            await visit.hold("request", batch.bytes)
+            visit.hold("request", batch.bytes)
         visit.enter(Stage.RUNNING)
         events = Events(visit.holder.hold)
         await self._start(batch, served, events, buffered=not dialect.stream)

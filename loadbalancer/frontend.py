@@ -38,4 +38,4 @@ class Frontend:
                 return request
 
         with self.gate.admit(http, operator=True) as visit:
-            return await visit.serve(parsed())
+            return await visit.serve(parsed)

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from common.serving import race
 from loadbalancer.budget import Budget, reckon_json
 from loadbalancer.errors import ApiError, overloaded
 from loadbalancer.lanes import Lane, Lanes
@@ -32,15 +31,27 @@ class Visit:
     def __init__(self, http: Request, memory: Memory, lanes: Lanes, moved: Callable[["Visit"], None]) -> None:
         """`moved` is told when its stage changes, and may refuse it."""
         self._http, self._memory, self._lanes, self._moved = http, memory, lanes, moved
-        self._evicted, self._arrived = asyncio.Event(), asyncio.Event()
-        self.budget, self.holder = Budget(), memory.enter(self._evicted.set)
+        self.budget, self.holder = Budget(), memory.enter(self._evict)
         self.body = b""  # kept for as long as the request may have to be read again
         self._in_lane = False
+        self._deadline = asyncio.timeout(BODY_TIMEOUT_S)  # brought forward to end the work
+        self._ending: Callable[[], ApiError] | None = None
 
-    async def serve(self, work: Coroutine[Any, Any, T]) -> T:
-        """Runs it for as long as the client listens, and there is memory for it. Raises ApiError if not."""
-        result: T = await race(work, self._until_left(), self._until_evicted())
-        return result
+    async def serve(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Reads the body, and works for as long as the client listens and there is memory. Raises ApiError."""
+        try:
+            async with self._deadline:
+                await self._read()
+                self._deadline.reschedule(None)
+                listener = asyncio.create_task(self._until_left())
+                try:
+                    return await work()
+                finally:
+                    listener.cancel()
+        except TimeoutError:
+            if self._ending is None:
+                raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
+        raise self._ending()
 
     def enter(self, stage: Stage) -> None:
         self.holder.stage = stage
@@ -49,17 +60,15 @@ class Visit:
     @contextlib.asynccontextmanager
     async def parsed(self, parse: Callable[[bytes], T]) -> AsyncIterator[T]:
         """A large body keeps its turn throughout the block, so that few are unpacked at once."""
-        if not self._arrived.is_set():
-            await self._read()
         body = self.body
         self.enter(Stage.WAITING)
         async with self._turn("large") if len(body) > LARGE_BODY_BYTES else contextlib.nullcontext():
             if len(body) <= SMALL_BODY_BYTES:
-                self.holder.hold("request", reckon_json(body, self.budget))
+                self.hold("request", reckon_json(body, self.budget))
                 request = parse(body)
             else:
                 size = await self.off_loop(partial(reckon_json, body, self.budget))
-                await self.hold("request", size)
+                self.hold("request", size)
                 request = await self.off_loop(partial(parse, body))
             yield request
 
@@ -71,11 +80,11 @@ class Visit:
         self.body = b""
         self.holder.hold("body", 0)
 
-    async def hold(self, purpose: str, size: int) -> None:
-        """Returns only if there is room."""
+    def hold(self, purpose: str, size: int) -> None:
+        """Raises ApiError if there is no room."""
         self.holder.hold(purpose, size)
-        if self._evicted.is_set():
-            await self._until_evicted()
+        if self._ending:
+            raise self._ending()
 
     async def off_loop(self, work: Callable[[], T], lane: Lane = "quick") -> T:
         async with contextlib.nullcontext() if self._in_lane else self._turn(lane):
@@ -93,30 +102,28 @@ class Visit:
     async def _read(self) -> None:
         body = bytearray()
         try:
-            async with asyncio.timeout(BODY_TIMEOUT_S):
-                async for chunk in self._http.stream():
-                    body += chunk
-                    if len(body) > MAX_BODY_BYTES:
-                        raise ApiError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
-                    await self.hold("body", len(body))
+            async for chunk in self._http.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+                self.hold("body", len(body))
             self.body = bytes(body)
-            self._arrived.set()
-        except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
         except ClientDisconnect:
             raise Left from None
         finally:
             body.clear()
 
     async def _until_left(self) -> None:
-        await self._arrived.wait()
         while (await self._http.receive())["type"] != "http.disconnect":
             pass
-        raise Left
+        self._end(Left)
 
-    async def _until_evicted(self) -> None:
-        await self._evicted.wait()
-        raise overloaded(
-            f"requests hold all {self._memory.limit >> 20} MiB of this load balancer's --request-memory, "
-            f"and this one has {self.holder.bytes / 2**20:.1f} MiB"
-        )
+    def _evict(self) -> None:
+        limit, held = self._memory.limit >> 20, self.holder.bytes / 2**20
+        cause = f"requests fill this load balancer's --request-memory of {limit} MiB, and this has {held:.1f}"
+        self._end(partial(overloaded, cause))
+
+    def _end(self, ending: Callable[[], ApiError]) -> None:
+        if self._ending is None and not self._deadline.expired():
+            self._ending = ending
+            self._deadline.reschedule(0)

@@ -73,7 +73,7 @@ class _Errand(Response, Generic[R]):
         outbox = Outbox(scope, send, [])
         try:
             with self._frontend.gate.admit(self._http) as visit:
-                await visit.serve(self._answer(visit, outbox))
+                await visit.serve(partial(self._answer, visit, outbox))
         except ApiError:
             if not outbox.begun:
                 raise
@@ -84,7 +84,7 @@ class _Errand(Response, Generic[R]):
             reply = await visit.off_loop(partial(self._work, request, served))
         del request
         visit.forget_body()
-        await visit.hold("request", reply.bytes)
+        visit.hold("request", reply.bytes)
         visit.enter(Stage.RUNNING)
         await outbox.whole(reply.parts())
 

@@ -122,6 +122,13 @@ def peaks(processes: list[psutil.Process]) -> Iterator[list[float]]:
         sampler.join()
 
 
+def wait_for_closing(balancer: psutil.Process) -> None:
+    """Clearing up after a row belongs to that row."""
+    deadline = time.monotonic() + 30
+    while balancer.num_fds() > 100 and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def comes_to_rest(url: str) -> bool:
     for _ in range(100):
         time.sleep(0.1)
@@ -154,6 +161,7 @@ def main() -> int:
                     beside_a_stream(served.url) as pause,
                 ):
                     got = client(target.hostname, target.port, times)
+                    wait_for_closing(served.balancer)
                 seconds, extra = time.monotonic() - began, pause[0] - usual[0]
                 growth = max(peak - first for peak, first in zip(memory[1:], at_first, strict=True))
                 within = memory[0] < CAP_MIB and growth < WORKER_GROWTH_MIB and extra < EXTRA_PAUSE_MS

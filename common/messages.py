@@ -318,6 +318,7 @@ class Scored(Message, frozen=True):
     attempt: int
     start: int
     scores: list[Score]
+    others: list[str] = []  # the rest of its family, of which the load balancer may have withdrawn any
 
 
 class Tokens(Message, frozen=True):

@@ -140,9 +140,9 @@ class Sequence:
         return range(self.to_score.start, min(self.to_score.stop, self.computed + count + 1))
 
     def score(self, tokens: range, scores: list[Score]) -> list[Scored]:
-        """A message for each of a family: the load balancer may have withdrawn any one of them by now."""
         self.to_score = self.to_score[len(tokens) :]
-        return [Scored(request, self.attempt, tokens.start, scores) for request in self.wanted]
+        family = list(self.wanted)  # empty, if it was cancelled during the step
+        return [Scored(first, self.attempt, tokens.start, scores, family[1:]) for first in family[:1]]
 
     def heir(self, request: str, token: int) -> "Sequence":
         """One of its family, from its first token on."""

@@ -254,9 +254,10 @@ class Dispatcher:
                     self._submit(flight, flight.decode)
                 if flight.cached_tokens is None:  # later, it would find its own pages
                     flight.cached_tokens = cached_tokens
-            case Scored(request, attempt) if flight := self._current(request, attempt):
-                if self._may_deliver(flight):
-                    self._actions.append(message)
+            case Scored(request, attempt, start, scores, others):
+                family = filter(None, (self._current(each, attempt) for each in (request, *others)))
+                if live := [each.job.id for each in family if self._may_deliver(each)]:
+                    self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
             case Failed(request, attempt, reason, str(fault)) if flight := self._current(request, attempt):
                 self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
             case Moving(request, attempt) if flight := self._current(request, attempt):

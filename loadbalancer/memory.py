@@ -5,6 +5,7 @@ from enum import Enum
 
 UNIT_BYTES = 4096
 SMALL_BYTES = 256 << 10
+MAX_UNFINISHED = 2048  # each takes some 30 KB even with no byte of its body
 SHARE_FOR_NEWCOMERS = 0.75  # the rest is for answers under way to grow into
 
 
@@ -17,8 +18,8 @@ class Stage(Enum):
 class Holder:
     """One request's part."""
 
-    def __init__(self, memory: "Memory", evict: Callable[[], None]) -> None:
-        self.stage, self.evict, self.bytes = Stage.ARRIVING, evict, 0
+    def __init__(self, memory: "Memory") -> None:
+        self.stage, self.bytes = Stage.ARRIVING, 0
         self._memory = memory
         self._units: dict[str, int] = {}
 
@@ -32,15 +33,23 @@ class Holder:
 class Memory:
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
-        self._holders: dict[Holder, None] = {}  # oldest first
+        self._holders: dict[Holder, Callable[[], None]] = {}  # oldest first, with what evicts each
+        self._unfinished: dict[Holder, None] = {}
 
     def enter(self, evict: Callable[[], None]) -> Holder:
-        self._holders[holder := Holder(self, evict)] = None
+        if len(self._unfinished) >= MAX_UNFINISHED:
+            self._evict(next(iter(self._unfinished)))
+        holder = Holder(self)
+        self._holders[holder], self._unfinished[holder] = evict, None
         return holder
 
+    def advance(self, holder: Holder, stage: Stage) -> None:
+        holder.stage = stage
+        self._unfinished.pop(holder, None)
+
     def leave(self, holder: Holder) -> None:
-        if holder in self._holders:
-            del self._holders[holder]
+        self._unfinished.pop(holder, None)
+        if self._holders.pop(holder, None):
             self.held -= holder.bytes
 
     def change(self, holder: Holder, size: int) -> None:
@@ -49,8 +58,12 @@ class Memory:
         holder.bytes += size
         self.held += size
         while size > 0 and (victim := self._victim(holder)):
-            self.leave(victim)
-            victim.evict()
+            self._evict(victim)
+
+    def _evict(self, holder: Holder) -> None:
+        evict = self._holders[holder]
+        self.leave(holder)
+        evict()
 
     def _victim(self, grown: Holder) -> Holder | None:
         """Unfinished bodies go first, so that holding one open keeps nobody out."""
@@ -68,8 +81,7 @@ class Memory:
         return None
 
     def _oldest_unfinished(self, larger_than: int) -> Holder | None:
-        unfinished = (each for each in self._holders if each.stage is Stage.ARRIVING)
-        return next((each for each in unfinished if each.bytes > larger_than), None)
+        return next((each for each in self._unfinished if each.bytes > larger_than), None)
 
 
 def _is_large_newcomer(holder: Holder) -> bool:

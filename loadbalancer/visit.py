@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from loadbalancer.budget import Budget, reckon_json
 from loadbalancer.errors import ApiError, overloaded
 from loadbalancer.lanes import Lane, Lanes
-from loadbalancer.memory import Memory, Stage
+from loadbalancer.memory import SMALL_BYTES, Memory, Stage
 
 T = TypeVar("T")
 
@@ -25,6 +25,14 @@ BODY_TIMEOUT_S = 60
 class Left(ApiError):
     def __init__(self) -> None:
         super().__init__(408, "the client left before its answer")
+
+
+class _Stalled(ApiError):
+    def __init__(self) -> None:
+        super().__init__(429, "too many bodies are unfinished, and this was the oldest.", code="overloaded")
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {"connection": "close"}
 
 
 class Visit:
@@ -54,7 +62,7 @@ class Visit:
         raise self._ending()
 
     def enter(self, stage: Stage) -> None:
-        self.holder.stage = stage
+        self._memory.advance(self.holder, stage)
         self._moved(self)
 
     @contextlib.asynccontextmanager
@@ -121,7 +129,9 @@ class Visit:
     def _evict(self) -> None:
         limit, held = self._memory.limit >> 20, self.holder.bytes / 2**20
         cause = f"requests fill this load balancer's --request-memory of {limit} MiB, and this has {held:.1f}"
-        self._end(partial(overloaded, cause))
+        # One that is still sending much keeps its connection, or a reset would lose it the answer.
+        stalled = self.holder.stage is Stage.ARRIVING and self.holder.bytes <= SMALL_BYTES
+        self._end(_Stalled if stalled else partial(overloaded, cause))
 
     def _end(self, ending: Callable[[], ApiError]) -> None:
         if self._ending is None and not self._deadline.expired():

@@ -7,7 +7,7 @@ have been seen to agree on every token there.
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
 
 from tokenizers import Tokenizer
 
@@ -20,24 +20,27 @@ class NoSeam(Exception):
     pass
 
 
-class _Window(NamedTuple):
-    begin: int
-    ids: list[int]
-    starts: list[int]  # of each token, in the whole text
+class _Window:
+    def __init__(self, tokenizer: Tokenizer, text: str, begin: int, length: int) -> None:
+        # Only the batch calls let go of the GIL.
+        [self._encoding] = tokenizer.encode_batch([text[begin : begin + length]], add_special_tokens=False)
+        self.begin = begin
+        self.ids: list[int] = self._encoding.ids
+
+    def start(self, token: int) -> int:
+        """In the whole text."""
+        return self.begin + int(self._encoding.token_to_chars(token)[0])
+
+    def first_from(self, character: int) -> int:
+        return bisect_left(range(len(self.ids)), character, key=self.start)
 
     def between(self, first: int, end: int) -> list[tuple[int, int]]:
-        part = slice(bisect_left(self.starts, first), bisect_left(self.starts, end))
-        return list(zip(self.ids[part], self.starts[part], strict=True))
+        return [(self.ids[at], self.start(at)) for at in range(self.first_from(first), self.first_from(end))]
 
 
 def in_windows(tokenizer: Tokenizer, text: str, size: int = WINDOW) -> Iterator[list[int]]:
     """Runs of token ids, with no special tokens added. Raises NoSeam."""
-
-    def read(begin: int, length: int) -> _Window:
-        # Only the batch calls let go of the GIL.
-        [encoding] = tokenizer.encode_batch([text[begin : begin + length]], add_special_tokens=False)
-        return _Window(begin, encoding.ids, [begin + start for start, _ in encoding.offsets])
-
+    read = partial(_Window, tokenizer, text)
     window, done = read(0, size), 0
     while window.begin + size < len(text):
         # Blanks are grouped by what follows them, however far off that is.
@@ -46,12 +49,12 @@ def in_windows(tokenizer: Tokenizer, text: str, size: int = WINDOW) -> Iterator[
         if seam - 2 * MARGIN < max(done, window.begin) or not (stretch := window.between(seam, end)):
             raise NoSeam(f"it has a run of over {size - 5 * MARGIN:,} blanks")
         # In a run of one character, or of digits, it matters where a window begins.
-        aligned = window.starts[bisect_left(window.starts, seam - MARGIN)]
+        aligned = window.start(window.first_from(seam - MARGIN))
         begins = range(aligned, aligned - MAX_SHIFTS, -1)
         agreeing = (at for at in begins if read(at, end + MARGIN - at).between(seam, end) == stretch)
         following = read(next(agreeing, aligned), size)
         if following.between(seam, end) != stretch:
             raise NoSeam(f"its tokens near character {seam:,} depend on text that is far off")
-        yield window.ids[bisect_left(window.starts, done) : bisect_left(window.starts, seam)]
+        yield window.ids[window.first_from(done) : window.first_from(seam)]
         window, done = following, seam
-    yield window.ids[bisect_left(window.starts, done) :]
+    yield window.ids[window.first_from(done) :]

@@ -1,6 +1,6 @@
 """Who gives way when requests hold too much."""
 
-from loadbalancer.memory import Memory, Stage
+from loadbalancer.memory import MAX_UNFINISHED, Memory, Stage
 
 MIB = 1 << 20
 
@@ -12,7 +12,8 @@ class Requests:
     def hold(self, name, stage, mib):
         if name not in self.holders:
             self.holders[name] = self.memory.enter(lambda: self.evicted.append(name))
-        self.holders[name].stage = stage
+        if stage is not Stage.ARRIVING:
+            self.memory.advance(self.holders[name], stage)
         self.holders[name].hold("all", int(mib * MIB))
 
 
@@ -23,6 +24,14 @@ def test_the_oldest_unfinished_body_makes_way_for_a_new_one():
         requests.hold(name, Stage.ARRIVING, 16)
     assert requests.evicted == ["a", "b"]
     assert requests.memory.held < 65 * MIB
+
+
+def test_unfinished_requests_are_bounded_in_number_too():
+    requests = Requests()
+    requests.hold("whole", Stage.WAITING, 0)
+    for name in range(MAX_UNFINISHED + 2):
+        requests.hold(name, Stage.ARRIVING, 0)
+    assert requests.evicted == [0, 1]
 
 
 def test_when_it_is_nearly_full_only_large_newcomers_are_refused_and_the_newest_first():

@@ -145,8 +145,9 @@ class Balancer(Process):
                         self.clock.seen["prompt kept by decode"] += bool(spared and kept)
                 case Deliver():
                     self.world.requests[action.request].delivered(action)
-                case Scored(request, _, start, scores):
-                    self.world.requests[request].scores.update(enumerate(scores, start))
+                case Scored(request, _, start, scores, others):
+                    for each in (request, *others):
+                        self.world.requests[each].scores.update(enumerate(scores, start))
                 case GiveUp(request, error):
                     self.world.requests[request].failed(error)
                 case Retried(request, reason):

@@ -73,9 +73,9 @@ def _others(host: str, port: int, **fields: Any) -> str:
     return f"another got {ordinary[:3]}, /abort_request {operator[:3]}"
 
 
-def _regexes(seed: int, letters: int = 250_000) -> dict[str, Any]:
+def _regexes(seed: int) -> dict[str, Any]:
     draw = random.Random(seed)
-    regexes = ("".join(draw.choices(string.ascii_lowercase, k=letters)) for _ in range(44))
+    regexes = ("".join(draw.choices(string.ascii_lowercase, k=250_000)) for _ in range(44))
     return {"text": ["a"] * 44, "sampling_params": [{"regex": each, "max_new_tokens": 2} for each in regexes]}
 
 
@@ -133,14 +133,15 @@ def regexes_of_256_kib() -> dict[str, Any]:
 
 
 @_posts("/generate")
-def regexes_that_fit() -> dict[str, Any]:
-    return _regexes(random.getrandbits(32), 4000)
+def regexes_of_32_mb_each() -> dict[str, Any]:
+    params = [{"regex": "." * 250_000 + str(at), "max_new_tokens": 2} for at in range(44)]
+    return {"text": ["a"] * 44, "sampling_params": params}
 
 
 def abandoned_regexes(host: str, port: int, times: int) -> str:
     with contextlib.ExitStack() as stack:
         for _ in range(2 * times):
-            _open(stack, host, port, "/generate", _encoded(_regexes(random.getrandbits(32), 60_000)))
+            _open(stack, host, port, "/generate", _encoded(_regexes(random.getrandbits(32))))
         time.sleep(0.5)
     began = time.monotonic()
     return f"{_others(host, port, regex=f'[0-9]+{time.time_ns()}')}, after {time.monotonic() - began:.1f} s"
@@ -198,7 +199,7 @@ CLIENTS: list[Client] = [
     most_token_ids,
     detokenize_2_million,
     regexes_of_256_kib,
-    regexes_that_fit,
+    regexes_of_32_mb_each,
     abandoned_regexes,
     many_logprobs,
     echo_128_times,

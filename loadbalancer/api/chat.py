@@ -11,7 +11,7 @@ from common.messages import MAX_TOP_SCORES
 from loadbalancer.answers import Answer, Order, Piece, Served
 from loadbalancer.api.messages import Conversation, Messages, Tool
 from loadbalancer.api.openai import Dialect, Generation
-from loadbalancer.api.options import Body, parse
+from loadbalancer.api.options import Group, parse
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import Constraint, grammar_for
 from loadbalancer.language.formats import END_THINK, FORCED, THINK, ToolFormat
@@ -23,7 +23,7 @@ from loadbalancer.written import Written
 Finish = Literal["stop", "length", "tool_calls"]
 
 
-class Reasoning(Body):
+class Reasoning(Group):
     """As SGLang and gateways spell it."""
 
     lacking = {"exclude": [False], "max_tokens": []}

@@ -10,7 +10,7 @@ from msgspec import Struct
 from pydantic import Field, model_validator
 
 from loadbalancer.answers import Answer, Backlog, Order, Piece, Served
-from loadbalancer.api.options import Body, Options, Schema
+from loadbalancer.api.options import Body, Group, Options, Schema
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import Constraint
 from loadbalancer.written import HOLE, Parts, Written, filled
@@ -20,7 +20,7 @@ WRAPPER = ("name", "description", "strict", "schema")  # the fields that OpenAI 
 C = TypeVar("C")
 
 
-class StreamOptions(Body):
+class StreamOptions(Group):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -36,7 +36,7 @@ class JsonSchema(Body):
         return raw
 
 
-class ResponseFormat(Body):
+class ResponseFormat(Group):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     schema_: Schema | None = Field(None, alias="schema")

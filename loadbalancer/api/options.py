@@ -63,7 +63,13 @@ class Body(BaseModel):
             setattr(self, name, None)
 
 
-class StructuredOutputs(Body):
+class Group(Body):
+    """Fields within a field. It is frozen, or pydantic would copy its default deeply for each request."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class StructuredOutputs(Group):
     """As vLLM spells it."""
 
     lacking = {"disable_additional_properties": [False], "structural_tag": [], "whitespace_pattern": []}

@@ -27,7 +27,6 @@ from loadbalancer.budget import CPU_SECONDS, Budget
 from loadbalancer.language.grammars import grammar_of
 
 MAX_CPU_S = 5
-MAX_COMPILED_BYTES = 64 << 20
 WORKING_BYTES = 384 << 20  # of address space, while it compiles
 STACK_BYTES = 1 << 20  # far less than a worker's threads have
 CACHE_BYTES = 16 << 20
@@ -125,11 +124,7 @@ def _heap() -> int:
 def _weighed(source: str, grammars: Grammars) -> Grammar:
     before = _heap()
     _compiled = grammars.compile(source)
-    if (size := _heap() - before) > MAX_COMPILED_BYTES:
-        raise GrammarError(
-            f"compiled, it takes {size >> 20} MiB, of {MAX_COMPILED_BYTES >> 20}. Make it smaller."
-        )
-    return Grammar(source, max(size, len(source)))
+    return Grammar(source, max(_heap() - before, len(source)))
 
 
 def _serve() -> None:

@@ -12,14 +12,19 @@ from loadbalancer.language.parser import Thinking
 
 # With free spacing, a model can write blanks until its tokens run out.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Or each mask would work out all the text that must follow: for `a{200000}`, 100 MB and 0.1 s for each answer.
+# The option holds for the grammars beside this one.
+NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
 def grammar_of(kind: str, value: Any, thinking: Thinking, special: dict[str, int]) -> str:
     """It binds only what follows a thought. No text matches the markers that are `special` tokens."""
     if kind == "auto":
-        return json.dumps({"grammars": _calls_or_answer(thinking, special, **value)})
+        return json.dumps({"grammars": [*_calls_or_answer(thinking, special, **value), NO_FORCING]})
     answer, *parts = _grammars(kind, value)
-    return json.dumps({"grammars": [*_thought(thinking, special), answer | {"name": "answer"}, *parts]})
+    return json.dumps(
+        {"grammars": [*_thought(thinking, special), answer | {"name": "answer"}, *parts, NO_FORCING]}
+    )
 
 
 def _grammars(kind: str, value: Any) -> list[dict[str, Any]]:

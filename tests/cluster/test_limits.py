@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import random
 import socket
-import string
 from types import SimpleNamespace
 
 import psutil
@@ -51,10 +49,11 @@ def refusal(lb, route, body):
     return reply.json()["error"]
 
 
-def regexes(count, letters):
-    draw = random.Random(letters)
-    params = [{"regex": "".join(draw.choices(string.ascii_lowercase, k=letters))} for _ in range(count)]
-    return {"text": ["a"] * count, "sampling_params": params}
+def regexes(count):
+    return {
+        "text": ["a"] * count,
+        "sampling_params": [{"regex": "." * 250_000 + str(at)} for at in range(count)],
+    }
 
 
 def test_unfinished_requests_keep_nobody_out(lb):
@@ -93,8 +92,7 @@ def test_unfinished_requests_keep_nobody_out(lb):
             lambda: {"prompt": ["a"] * 8, "n": 128, "max_tokens": 16000},
             "tokens of answers",
         ),
-        ("/generate", lambda: regexes(44, 250_000), "compiled, it takes"),
-        ("/generate", lambda: regexes(44, 80_000), "memory for grammars"),
+        ("/generate", lambda: regexes(44), "memory for grammars"),
     ],
 )
 def test_what_is_past_the_budget_is_refused_before_any_worker_hears_of_it(lb, route, make, cause):

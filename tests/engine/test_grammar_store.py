@@ -65,3 +65,14 @@ def test_a_renewed_matcher_gives_the_same_masks_in_less_memory(grammars, monkeyp
     (kept, large), (renewed, small) = follow(1e9), follow(0)
     assert kept == renewed
     assert small < large / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "opening"),
+    [("regex", "(1|2)c{200000}", "1"), ("json", {"enum": ["1" + "c" * 50_000, "2"]}, '"1')],
+)
+def test_a_long_run_of_forced_text_is_not_worked_out_ahead(grammars, kind, value, opening):
+    progress = Progress(grammars.compile(grammar_of(kind, value, "never", {})))
+    before = sum(psutil.heap_info()[:2])
+    assert any(progress.mask_after(grammars.vocabulary.tokenize_str(opening)))
+    assert sum(psutil.heap_info()[:2]) - before < 4 << 20

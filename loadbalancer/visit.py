@@ -46,7 +46,7 @@ class Visit:
         self._ending: Callable[[], ApiError] | None = None
 
     async def serve(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Reads the body, and works for as long as the client listens and there is memory. Raises ApiError."""
+        """Reads the body, and works while the client listens and there is memory. Raises ApiError."""
         try:
             async with self._deadline:
                 await self._read()

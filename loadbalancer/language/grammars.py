@@ -12,7 +12,7 @@ from loadbalancer.language.parser import Thinking
 
 # With free spacing, a model can write blanks until its tokens run out.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Or each mask would work out all the text that must follow: for `a{200000}`, 100 MB and 0.1 s for each answer.
+# Or each mask would work out all the text that must follow: for `a{200000}`, 100 MB and 0.1 s an answer.
 # The option holds for the grammars beside this one.
 NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 

@@ -21,6 +21,7 @@ MODELS_DEFAULTS = (
     "frequency_penalty",
     "presence_penalty",
 )
+STAGES = ("normalizer", "pre_tokenizer", "model", "decoder")
 COPIED = (
     "tokenizer.json",
     "special_tokens_map.json",
@@ -32,7 +33,7 @@ COPIED = (
 
 
 class TextFiles(msgspec.Struct, frozen=True):
-    tokenizer: str | None  # tokenizer.json, with all that transformers lays over it
+    tokenizer: str | None  # tokenizer.json, with the tokens that transformers adds to it
     chat_template: str | None
     special_tokens: dict[str, str]  # as templates know them, such as bos_token
     end_tokens: list[int]
@@ -67,7 +68,7 @@ def read_text_files(folder: Path) -> TextFiles:
     )
     templates = {name: source for name, source in named.items() if isinstance(source, str)}
     return TextFiles(
-        loaded.backend_tokenizer.to_str(),
+        _with_the_files_own_stages(loaded.backend_tokenizer.to_str(), folder),
         templates.get("default"),
         {name: str(token) for name, token in loaded.special_tokens_map.items()},
         sorted(ends),
@@ -75,6 +76,18 @@ def read_text_files(folder: Path) -> TextFiles:
         templates.get("tool_use"),
         bool(loaded.split_special_tokens),
     )
+
+
+def _with_the_files_own_stages(rebuilt: str, folder: Path) -> str:
+    """transformers rebuilds these from the class's name, and can lose what the model was trained with."""
+    own = load_tokenizer(_read(folder / "tokenizer.json") or "")
+    wants_space = read_json(folder / "tokenizer_config.json").get("add_prefix_space")
+    adds_space = "".join(own.encode("a", add_special_tokens=False).tokens).startswith(("\u2581", "\u0120"))
+    if wants_space not in (None, adds_space):
+        return rebuilt
+    stages = msgspec.json.decode(own.to_str(), type=dict[str, msgspec.Raw])
+    settled = msgspec.json.decode(rebuilt, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode(settled | {name: stages[name] for name in STAGES}).decode()
 
 
 def _as_transformers_loads_it(folder: Path) -> Any:

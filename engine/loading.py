@@ -47,6 +47,7 @@ class Loaded(NamedTuple):
     max_model_len: int
     fingerprint: Fingerprint
     text: TextFiles
+    arithmetic: str  # what its rounding depends on
 
 
 def load(settings: WorkerSettings, meeting: Meeting | None = None) -> Loaded:
@@ -117,7 +118,9 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         + (f", scales {kv_scales.digest(scales)}" if scales else ""),
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
-    return Loaded(runner, buffer, capacity, layout, context, fingerprint, text)
+    return Loaded(
+        runner, buffer, capacity, layout, context, fingerprint, text, f"{kernels.name} on {hardware}"
+    )
 
 
 def _runner(model: Decoder, pool: torch.Tensor, capacity: Capacity) -> Runner:

@@ -22,7 +22,7 @@ from engine.loading import Loaded, load
 from engine.loop import Incoming, Ranks, StepLoop
 from engine.models.source import fetch_config
 from engine.mover import Mover
-from engine.parallel.leader import Followers
+from engine.parallel.leader import Followers, check_alike
 from engine.parallel.messages import Ready, terms
 from engine.parallel.shard import Shard
 from engine.roster import Role
@@ -72,7 +72,10 @@ class Worker:
         step_thread = ThreadPoolExecutor(1, "step")
         loaded = await asyncio.wrap_future(step_thread.submit(load, settings, meeting))
         mover = Mover(settings, Shard(0, settings.tp), loaded, self._host)
-        info = self._describe(loaded, mover.transport, await followers.ready())
+        others = await followers.ready()
+        if settings.tp > loaded.layout.kv_heads:
+            check_alike(loaded.arithmetic, others)
+        info = self._describe(loaded, mover.transport, others)
         identity = Identity(
             info.peer.id, info.fingerprint.digest(), info.vocab_size, loaded.layout.page_bytes
         )

@@ -22,7 +22,7 @@ from loadbalancer.language.template import Style
 from loadbalancer.language.text import Text
 from loadbalancer.written import Written
 
-TURN_BYTES = 128 << 10  # of events, which take some milliseconds to write
+TURN_BYTES = 48 << 10  # of events, which take some milliseconds to write
 BACKLOG_ENTRIES = 256
 DECODING_BYTES = 8  # of memory, for each character
 

@@ -20,8 +20,10 @@ STRINGS = Limit(1 << 19, "JSON strings", "Send less at once")
 CONTAINERS = Limit(1 << 17, "JSON lists and objects", "Send less at once")
 ANSWERS = Limit(1024, "answers", "Lower n, or send fewer prompts")
 PROMPT_TOKENS = Limit(1 << 22, "tokens of prompts", "Send fewer prompts at once")
-ANSWER_TOKENS = Limit(1 << 23, "tokens of answers", "Lower n or max_tokens")
-LOGPROBS = Limit(1 << 22, "log-probabilities", "Lower n, max_tokens or the number of alternatives")
+PROMPT_LOGPROBS = Limit(1 << 22, "log-probabilities of prompts", "Lower n or the number of alternatives")
+# Most answers end long before max_tokens. What they really take is bounded with all requests' memory.
+ANSWER_TOKENS = Limit(1 << 26, "tokens of answers", "Lower n or max_tokens")
+ALTERNATIVES = Limit(1 << 25, "log-probabilities of alternatives", "Ask for fewer, or lower n or max_tokens")
 GRAMMAR_BYTES = Limit(256 << 20, "bytes of memory for grammars", "Send fewer or simpler ones")
 ECHO_BYTES = Limit(192 << 20, "bytes of memory for repeating its prompts", "Send less at once")
 CPU_SECONDS = Limit(60, "seconds of CPU time before its first token", "Send less at once")
@@ -37,14 +39,11 @@ class Budget:
     def __init__(self) -> None:
         self.abandoned = False
         self.grammars: set[str] = set()  # that it has paid for
-        self._spent: dict[Limit, float] = {}
+        self.spent: dict[Limit, float] = {}
         self._clock: float | None = None  # the working thread's, as far as it has been paid for
 
-    def left(self, limit: Limit) -> int:
-        return int(limit.most - self._spent.get(limit, 0))
-
     def spend(self, limit: Limit, amount: float, param: str | None = None) -> None:
-        spent = self._spent[limit] = self._spent.get(limit, 0) + amount
+        spent = self.spent[limit] = self.spent.get(limit, 0) + amount
         if spent > limit.most:
             message = f"a request may have at most {limit.most} {limit.of}, and this has more. {limit.cure}."
             raise ApiError(400, message, param, "request_too_large")

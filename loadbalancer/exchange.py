@@ -30,6 +30,7 @@ from loadbalancer.written import Parts, Written
 log = logging.getLogger(__name__)
 
 LIGHT_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a thread
+LIGHT_SCORES = 32
 STARTS_IN_A_TURN = 32
 PROMPTS = {"prompt", "messages", "text", "input_ids"}
 
@@ -50,7 +51,7 @@ class Dialect(Protocol):
         """Unless it is light, it is called off the event loop."""
 
     def opening(self, order: Order, served: Served) -> Written:
-        """What each answer to an order that `repeats_prompt` begins with. It is called off the event loop."""
+        """What each answer to an order that `repeats_prompt` begins with."""
 
     def take(self, piece: Piece, served: Served) -> Parts:
         """Its event, if this is a stream."""
@@ -110,11 +111,12 @@ class Exchange(Response):
             served = self._frontend.served(dialect.model, visit.budget)
             namer = self._frontend.cluster.dispatcher.page_namer(served.fingerprint)
             prepare = partial(self._prepare, dialect, served, namer)
-            if len(visit.body) <= LIGHT_BODY_BYTES and not (dialect.constrained or dialect.templated):
-                batch = prepare()
-            else:
-                batch = await visit.off_loop(prepare, "grammar" if dialect.constrained else "quick")
-            visit.hold("request", batch.bytes)
+            if not dialect.constrained:
+                is_light = len(visit.body) <= LIGHT_BODY_BYTES and not dialect.templated
+                batch = prepare() if is_light else await visit.off_loop(prepare)
+        if dialect.constrained:  # with no turn in another lane, since it may wait long for the compiler
+            batch = await visit.off_loop(prepare, "grammar")
+        visit.hold("request", batch.bytes)
         visit.enter(Stage.RUNNING)
         events = Events(visit.holder.hold)
         await self._start(batch, served, events, buffered=not dialect.stream)
@@ -173,7 +175,9 @@ class Exchange(Response):
                 parts: Parts = []
                 for piece in pieces:
                     if (order := piece.answer.order).repeats_prompt and order.opening is None:
-                        order.opening = await visit.off_loop(partial(dialect.opening, order, served), "reply")
+                        write = partial(dialect.opening, order, served)
+                        is_light = order.prompt_scores_asked + len(order.echo) // 100 <= LIGHT_SCORES
+                        order.opening = write() if is_light else await visit.off_loop(write, "reply")
                         opened_bytes += order.opening.bytes
                     parts += dialect.take(piece, served)
                 taken += len(pieces)

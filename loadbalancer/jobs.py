@@ -9,7 +9,14 @@ from msgspec.structs import replace
 from common.messages import Job, Sampling
 from loadbalancer.answers import Order, Served
 from loadbalancer.api.options import Body, Options
-from loadbalancer.budget import ANSWER_TOKENS, GRAMMAR_BYTES, LOGPROBS, Budget, reckon_json
+from loadbalancer.budget import (
+    ALTERNATIVES,
+    ANSWER_TOKENS,
+    GRAMMAR_BYTES,
+    PROMPT_LOGPROBS,
+    Budget,
+    reckon_json,
+)
 from loadbalancer.errors import ApiError
 
 Namer = Callable[[str, list[int]], list[int]]  # from a salt and a prompt to the names of its pages
@@ -41,19 +48,18 @@ class Batch(NamedTuple):
 
 
 def batch_of(orders: list[Order], request: Body, served: Served, namer: Namer, traceparent: str) -> Batch:
-    longest, entries = _reckon(orders, served.budget), []
+    entries = []
     shared: dict[int, Job] = {}  # a batch's prompts mostly have the very same options
     size = reckon_json(request.model_dump_json(exclude_defaults=True, warnings=False).encode(), Budget())
     for order in orders:
         served.budget.check()
+        _reckon(order, served)
         options, prompt = order.options, order.prompt
         if id(options) not in shared:
             shared[id(options)] = _job(options, served, constrained=bool(order.grammar.source))
         job = shared[id(options)]
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
-        asked = (
-            min(longest, served.longest - len(prompt)) if options.max_tokens is None else options.max_tokens
-        )
+        asked = served.longest - len(prompt) if options.max_tokens is None else options.max_tokens
         job = replace(
             job,
             prompt=prompt,
@@ -72,21 +78,13 @@ def batch_of(orders: list[Order], request: Body, served: Served, namer: Namer, t
     return Batch(entries, size)
 
 
-def _reckon(orders: list[Order], budget: Budget) -> int:
-    """Returns the longest answer that is left for those that name no length."""
-    open_answers = open_scores = 0
-    for order in orders:
-        options, scores = order.options, 0 if order.top_scores is None else order.top_scores + 1
-        length = 1 if options.max_tokens is None else options.max_tokens
-        budget.spend(LOGPROBS, options.n * (order.prompt_scores_asked + length * scores), "logprobs")
-        budget.spend(ANSWER_TOKENS, options.n * length, "max_tokens")
-        budget.spend(GRAMMAR_BYTES, GRAMMAR_COPIES * len(order.grammar.source))
-        if options.max_tokens is None:
-            open_answers, open_scores = open_answers + options.n, open_scores + options.n * scores
-    return 1 + min(
-        budget.left(ANSWER_TOKENS) // max(1, open_answers),
-        budget.left(LOGPROBS) // open_scores if open_scores else ANSWER_TOKENS.most,
-    )
+def _reckon(order: Order, served: Served) -> None:
+    budget, n = served.budget, order.options.n
+    tokens = n * min(order.options.max_tokens or 0, served.longest)
+    budget.spend(PROMPT_LOGPROBS, n * order.prompt_scores_asked, "logprobs")
+    budget.spend(ANSWER_TOKENS, tokens, "max_tokens")
+    budget.spend(ALTERNATIVES, tokens * (order.top_scores or 0), "logprobs")
+    budget.spend(GRAMMAR_BYTES, GRAMMAR_COPIES * len(order.grammar.source))
 
 
 def _job(options: Options, served: Served, *, constrained: bool) -> Job:

@@ -10,7 +10,8 @@ from loadbalancer.budget import Budget
 T = TypeVar("T")
 # Apart, so that a short prompt never waits behind huge ones or behind grammars, nor a reply behind any.
 Lane = Literal["quick", "large", "grammar", "reply"]
-WIDTHS: dict[Lane, int] = {"quick": 4, "large": 2, "grammar": 2, "reply": 1}
+# Those with grammars mostly wait for the compiler, which they share grammar by grammar.
+WIDTHS: dict[Lane, int] = {"quick": 4, "large": 2, "grammar": 8, "reply": 1}
 
 
 class Lanes:

@@ -6,7 +6,8 @@ from enum import Enum
 UNIT_BYTES = 4096
 SMALL_BYTES = 256 << 10
 MAX_UNFINISHED = 2048  # each takes some 30 KB even with no byte of its body
-SHARE_FOR_NEWCOMERS = 0.75  # the rest is for answers under way to grow into
+# Up to which newcomers are let in. The rest is for answers under way to grow into.
+SHARE_FOR_LARGE, SHARE_FOR_SMALL = 3 / 4, 7 / 8
 
 
 class Stage(Enum):
@@ -67,18 +68,17 @@ class Memory:
 
     def _victim(self, grown: Holder) -> Holder | None:
         """Unfinished bodies go first, so that holding one open keeps nobody out."""
-        if self.held > self.limit:
-            return self._oldest_unfinished(0) or max(
-                self._holders, key=lambda each: (_is_large_newcomer(each), each.bytes)
-            )
-        if (
-            self.held > self.limit * SHARE_FOR_NEWCOMERS
-            and _is_large_newcomer(grown)
-            and grown in self._holders
+        running, large = grown.stage is Stage.RUNNING, grown.bytes > SMALL_BYTES
+        share = 1 if running else SHARE_FOR_LARGE if large else SHARE_FOR_SMALL
+        if self.held <= self.limit * share or grown not in self._holders:
+            return None
+        newcomers = (each for each in reversed(self._holders) if _is_large_newcomer(each))
+        if victim := self._oldest_unfinished(SMALL_BYTES if large and not running else 0) or next(
+            newcomers, None
         ):
-            newest = (each for each in reversed(self._holders) if _is_large_newcomer(each))
-            return self._oldest_unfinished(SMALL_BYTES) or next(newest)
-        return None
+            return victim
+        largest = max(self._holders, key=lambda each: each.bytes)
+        return largest if running or largest.bytes > self.limit * (1 - SHARE_FOR_SMALL) else grown
 
     def _oldest_unfinished(self, larger_than: int) -> Holder | None:
         return next((each for each in self._unfinished if each.bytes > larger_than), None)

@@ -93,7 +93,9 @@ class Follower:
         meeting = Meeting.of(self._settings, self._shard.rank, self._host, welcome.store_port)
         loaded = await asyncio.wrap_future(self._step_thread.submit(load, self._settings, meeting))
         self._runner, self._mover = loaded.runner, Mover(self._settings, self._shard, loaded, self._host)
-        link.send(messages.Ready(self._mover.transport.endpoint, self._mover.transport.networks))
+        link.send(
+            messages.Ready(self._mover.transport.endpoint, self._mover.transport.networks, loaded.arithmetic)
+        )
         self._routes.is_ready = lambda: True
 
     async def _obey(self, link: Link) -> Bye:

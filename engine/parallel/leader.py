@@ -32,6 +32,16 @@ PROBE_EVERY_S = 0.25
 FAREWELL_S = 0.2
 
 
+def check_alike(arithmetic: str, others: list[Ready]) -> None:
+    """For ranks that compute copies of a KV head. Those have one checksum, so their bits must agree."""
+    for rank, other in enumerate(others, 1):
+        if other.arithmetic != arithmetic:
+            raise UserError(
+                f"rank {rank} runs {other.arithmetic} and rank 0 {arithmetic}, so their copies of a KV head "
+                "would differ. Use nodes of one kind, or give them all the same --kernels."
+            )
+
+
 class Followers:
     def __init__(self, settings: WorkerSettings, listener: socket.socket | None) -> None:
         self._settings, self.count = settings, settings.tp - 1

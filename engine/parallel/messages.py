@@ -39,6 +39,7 @@ class Ready(Message, frozen=True):
 
     endpoint: bytes
     networks: frozenset[str]
+    arithmetic: str
 
 
 class Probe(Message, frozen=True):

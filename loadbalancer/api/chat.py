@@ -2,10 +2,10 @@
 
 import secrets
 from collections import Counter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from common.messages import MAX_TOP_SCORES
 from loadbalancer.answers import Answer, Order, Piece, Served
@@ -55,7 +55,10 @@ class ChatRequest(Generation, Conversation):
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
     add_special_tokens: bool = False  # the template writes BOS itself, if the model wants one
-    reasoning: Reasoning = Reasoning()
+    # Other servers ignore one that is not an object.
+    reasoning: Annotated[
+        Reasoning, BeforeValidator(lambda given: given if isinstance(given, dict) else {})
+    ] = Reasoning()
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)

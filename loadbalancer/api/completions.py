@@ -94,6 +94,7 @@ class Completions(Dialect):
                 token for token in text.special.keys() & order.prompt if text.special[token] not in order.echo
             }
             for run in order.scored_prompt(0):
+                served.budget.check()
                 logprobs = Logprobs([], [], [], [])
                 for token, score in run:
                     _note(logprobs, text, token, score, offsets, token not in hidden)

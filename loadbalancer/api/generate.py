@@ -18,7 +18,7 @@ from loadbalancer.language.constraints import grammar_for
 from loadbalancer.language.text import Text
 from loadbalancer.written import HOLE, Parts, Written, filled
 
-LARGE_EVENT_BYTES = 64 << 10
+LARGE_EVENT_BYTES = 1024
 Entry = tuple[float | None, int, str | None]  # a log-probability, its token, and that one's text
 Rid = Annotated[str, Field(max_length=256)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_SCORES)]
@@ -126,6 +126,7 @@ class Generate:
     def opening(self, order: Order, served: Served) -> Written:
         written = Written()
         for run in order.scored_prompt((order.score_from or 1) - 1):
+            served.budget.check()
             meta = MetaInfo("", "", None, len(order.prompt))
             meta.input_token_logprobs, meta.input_top_logprobs = self._entries(order, run, served.text)
             served.budget.spend(ECHO_BYTES, written.grow(Generated("", [], meta)), "logprob_start_len")
@@ -133,14 +134,17 @@ class Generate:
 
     def take(self, piece: Piece, served: Served) -> Parts:
         """Each event has all that its answer has had so far. So a large one gives way to the next."""
-        answer = piece.answer
-        if self._backlog.fills_with(piece) or self.stream:
+        answer, is_full = piece.answer, self._backlog.fills_with(piece)
+        if self.stream and (piece.place + 1 == answer.generated or not self._is_large(answer)):
             self._write(served)
-        if not self.stream:
-            return []
-        result, opening = self._results[answer.index], answer.order.opening
-        is_large = result.bytes + (opening.bytes if opening else 0) > LARGE_EVENT_BYTES
-        return [] if is_large and piece.place + 1 < answer.generated else _event(result)
+            return _event(self._results[answer.index])
+        if is_full:
+            self._write(served)
+        return []
+
+    def _is_large(self, answer: Answer) -> bool:
+        parts = self._results.get(answer.index), answer.order.opening
+        return sum(each.bytes for each in parts if each) > LARGE_EVENT_BYTES
 
     def end(self, served: Served, error: ApiError | None) -> Parts:
         if error and not isinstance(error, Aborted):

@@ -51,7 +51,10 @@ class Body(BaseModel):
             return raw
         given = _given(raw)
         if "nvext" in cls.lacking and isinstance(given.get("nvext"), dict):
-            given |= _given(given.pop("nvext"))  # Dynamo's place for fields that we take at the top
+            # Dynamo's place for fields that we take at the top, where a proxy may have set them.
+            for name, value in _given(given.pop("nvext")).items():
+                if given.setdefault(name, value) != value:
+                    raise ApiError(400, f"{name:.100} has another value in nvext. Give it once.", "nvext")
         for name in sorted(given.keys() & cls.lacking.keys()):
             if given[name] not in cls.lacking[name]:
                 raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")

@@ -59,7 +59,9 @@ class Text:
                 if len(ids) > limit:
                     raise too_long(f"the prompt cannot fit in {limit} tokens. Shorten it.", param)
         except NoSeam as error:
-            raise ApiError(400, f"the prompt cannot be tokenized: {error}. Send token ids.", param) from None
+            raise ApiError(
+                400, f"the prompt cannot be tokenized: {error}. Change or shorten it.", param
+            ) from None
         return ids + after
 
     def decode(self, ids: list[int]) -> str:

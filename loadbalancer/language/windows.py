@@ -5,6 +5,7 @@ only on the text near it. So two windows are joined in a stretch that is far fro
 have been seen to agree on every token there.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
@@ -14,6 +15,8 @@ from tokenizers import Tokenizer
 WINDOW = 1 << 16  # characters
 MARGIN = 1 << 9
 MAX_SHIFTS = 128
+MAX_BLANKS = 1 << 18
+SOLID = re.compile(r"\S")
 
 
 class NoSeam(Exception):
@@ -21,10 +24,10 @@ class NoSeam(Exception):
 
 
 class _Window:
-    def __init__(self, tokenizer: Tokenizer, text: str, begin: int, length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, text: str, begin: int, end: int) -> None:
         # Only the batch calls let go of the GIL.
-        [self._encoding] = tokenizer.encode_batch([text[begin : begin + length]], add_special_tokens=False)
-        self.begin = begin
+        [self._encoding] = tokenizer.encode_batch([text[begin:end]], add_special_tokens=False)
+        self.begin, self.end = begin, end
         self.ids: list[int] = self._encoding.ids
 
     def start(self, token: int) -> int:
@@ -41,18 +44,24 @@ class _Window:
 def in_windows(tokenizer: Tokenizer, text: str, size: int = WINDOW) -> Iterator[list[int]]:
     """Runs of token ids, with no special tokens added. Raises NoSeam."""
     read = partial(_Window, tokenizer, text)
-    window, done = read(0, size), 0
-    while window.begin + size < len(text):
-        # Blanks are grouped by what follows them, however far off that is.
-        end = window.begin + len(text[window.begin : window.begin + size].rstrip()) - MARGIN
-        seam = end - MARGIN
-        if seam - 2 * MARGIN < max(done, window.begin) or not (stretch := window.between(seam, end)):
-            raise NoSeam(f"it has a run of over {size - 5 * MARGIN:,} blanks")
+
+    def window_at(begin: int) -> _Window:
+        """Blanks are grouped by what follows them, however far off that is. So it does not end in any."""
+        solid = SOLID.search(text, begin + size, begin + size + MAX_BLANKS)
+        if solid is None and begin + size + MAX_BLANKS < len(text):
+            raise NoSeam(f"it has a run of over {MAX_BLANKS:,} blanks")
+        return read(begin, solid.end() if solid else len(text))
+
+    window, done = window_at(0), 0
+    while window.end < len(text):
+        seam, end = window.end - 2 * MARGIN, window.end - MARGIN
+        if not (stretch := window.between(seam, end)):
+            raise NoSeam(f"no token begins near character {seam:,}")
         # In a run of one character, or of digits, it matters where a window begins.
         aligned = window.start(window.first_from(seam - MARGIN))
         begins = range(aligned, aligned - MAX_SHIFTS, -1)
-        agreeing = (at for at in begins if read(at, end + MARGIN - at).between(seam, end) == stretch)
-        following = read(next(agreeing, aligned), size)
+        agreeing = (at for at in begins if read(at, window.end).between(seam, end) == stretch)
+        following = window_at(next(agreeing, aligned))
         if following.between(seam, end) != stretch:
             raise NoSeam(f"its tokens near character {seam:,} depend on text that is far off")
         yield window.ids[window.first_from(done) : window.first_from(seam)]

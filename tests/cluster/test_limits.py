@@ -89,8 +89,8 @@ def test_unfinished_requests_keep_nobody_out(lb):
         ),
         (
             "/v1/completions",
-            lambda: {"prompt": ["a"] * 8, "n": 128, "max_tokens": 16000},
-            "tokens of answers",
+            lambda: {"prompt": ["a"] * 8, "n": 128, "max_tokens": 10**8},
+            "max_tokens of 100000000",
         ),
         ("/generate", lambda: regexes(44), "memory for grammars"),
     ],
@@ -188,7 +188,9 @@ def test_fields_that_ask_for_nothing_or_that_nobody_obeys_are_ignored(lb):
         "nvext": {"annotations": []},
     }
     assert lb.tokens("a", 3, **harmless) == lb.tokens("a", 3)
-    assert len(lb.tokens("a", 1, nvext={"max_tokens": 3})) == 3
+    assert lb.complete("a", 3, nvext={"regex": "b"})["choices"][0]["text"] == "b"
+    overriding = {"prompt": "a", "cache_salt": "the proxy's", "nvext": {"cache_salt": "another's"}}
+    assert "Give it once" in refusal(lb, "/v1/completions", overriding)["message"]
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,6 @@ def listed(**flags):
         ({"split_special_tokens": True}, {}, "llama"),
         ({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {}, "llama"),
         ({"tokenizer_class": "LlamaTokenizerFast"}, {}, "deepseek_v3"),
-        ({"tokenizer_class": "LlamaTokenizerFast"}, {}, "qwen2"),
-        ({"tokenizer_class": "Qwen2Tokenizer"}, {}, "qwen3"),
-        ({"tokenizer_class": None}, {}, "qwen2"),
         ({"tokenizer_class": None}, {}, "llama"),
     ],
 )
@@ -69,6 +66,25 @@ def test_whatever_lies_over_tokenizer_json_gives_transformers_ids(tmp_path, sett
         [theirs.eos_token_id],
     )
     assert ours.grammars.vocabulary.vocab_size == len(theirs)
+
+
+@pytest.mark.parametrize(
+    ("named", "family"),
+    [
+        ("GPT2Tokenizer", "llama"),
+        ("LlamaTokenizerFast", "llama"),
+        ("LlamaTokenizerFast", "qwen3"),
+        (None, "qwen2"),
+    ],
+)
+def test_text_is_cut_as_tokenizer_json_says_whatever_class_is_named(tmp_path, smollm, named, family):
+    source = (smollm / "tokenizer.json").read_text()
+    ours = Text(
+        read_text_files(save(tmp_path, {"tokenizer_class": named}, {"tokenizer.json": source}, family))
+    )
+    sample = "Hello big world. Steps:\n\n1. Mix 123 e\u0301\n"
+    assert (ids := ours.encode(sample, 99, "prompt")) == Tokenizer.from_str(source).encode(sample).ids
+    assert ours.decode(ids) == sample
 
 
 def test_the_digest_does_not_depend_on_the_folder(tmp_path_factory):

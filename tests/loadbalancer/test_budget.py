@@ -38,7 +38,7 @@ def counted(value):
 def test_items_are_counted_whatever_the_strings_hold(value, escaped):
     reckon_json(json.dumps(value, ensure_ascii=escaped).encode(), spent := Budget())
     limits = budget.STRINGS, budget.CONTAINERS, budget.VALUES
-    assert tuple(limit.most - spent.left(limit) for limit in limits) == counted(value)
+    assert tuple(spent.spent[limit] for limit in limits) == counted(value)
 
 
 def test_work_is_stopped_by_its_time_or_by_its_clients_leaving():
@@ -127,12 +127,18 @@ def tokenizer(request, smollm):
 
 
 def test_windows_give_the_tokens_of_the_whole_text(tokenizer):
-    for text in [*(prose(seed, 700) for seed in range(6)), "=" * 20_001, "1234567" * 3000, "🙂" * 20_000]:
+    for text in [
+        *(prose(seed, 700) for seed in range(6)),
+        "=" * 20_001,
+        ("the\n" + " " * 9000 + "\n") * 5,
+        "1234567" * 3000,
+        "🙂" * 20_000,
+    ]:
         runs = list(in_windows(tokenizer, text, 8000))
         assert len(runs) > 2
         assert sum(runs, []) == tokenizer.encode(text, add_special_tokens=False).ids  # noqa: RUF017
     with pytest.raises(NoSeam, match="blanks"):
-        list(in_windows(tokenizer, "a" + " " * 9000 + "\n", 8000))
+        list(in_windows(tokenizer, "a" + " " * 300_000 + "\n", 8000))
 
 
 def test_a_long_text_gets_its_special_tokens_and_is_refused_as_soon_as_it_is_too_long(tokenizer):

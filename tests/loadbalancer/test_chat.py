@@ -21,6 +21,7 @@ from loadbalancer.budget import Budget
 from loadbalancer.dispatcher import Deliver, GiveUp
 from loadbalancer.errors import ApiError
 from loadbalancer.events import Events
+from loadbalancer.jobs import batch_of
 from loadbalancer.language.formats import TOOL_FORMATS
 from loadbalancer.language.parser import Parser
 from loadbalancer.language.template import Style
@@ -255,3 +256,24 @@ def test_a_backlog_of_tokens_gives_the_same_events(text, dialect, fields):
         return [json.loads(b"".join(request.take(piece, served))[6:]) | {"created": 0} for piece in pieces]
 
     assert events(list) == events(iter)
+
+
+def test_a_reader_of_generate_that_lags_gets_few_events_and_misses_nothing(text):
+    request, served = Generate(b'{"text": "Hi", "stream": true}', "name"), order_of(text, Style())[1]
+    answer = Answer(0, 0, *request.orders(served), text)
+    pieces = [answer.take(Deliver("name", token, None, 0)) for token in range(1000, 3000)]
+    events = list(filter(None, (b"".join(request.take(piece, served)) for piece in pieces)))
+    assert len(events) < 200
+    assert json.loads(events[-1][6:])["output_ids"] == list(range(1000, 3000))
+
+
+def test_a_batch_for_reinforcement_learning_is_within_the_budget_and_a_far_larger_one_is_not(text):
+    def batch(length):
+        fields = {"text": ["a"] * 64, "return_logprob": True, "top_logprobs_num": 1}
+        body = json.dumps(fields | {"sampling_params": {"n": 16, "max_new_tokens": length}})
+        request, served = Generate(body.encode(), "name"), order_of(text, Style())[1]._replace(longest=2**17)
+        return batch_of(request.orders(served), request.request, served, lambda *_: [], "")
+
+    assert len(batch(32_000).entries) == 64
+    with pytest.raises(ApiError, match="max_tokens"):
+        batch(100_000)

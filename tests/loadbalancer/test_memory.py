@@ -40,9 +40,21 @@ def test_when_it_is_nearly_full_only_large_newcomers_are_refused_and_the_newest_
     requests.hold("first", Stage.WAITING, 10)
     requests.hold("second", Stage.WAITING, 10)
     requests.hold("first", Stage.WAITING, 20)
-    requests.hold("running", Stage.RUNNING, 79)
+    requests.hold("running", Stage.RUNNING, 65)
     requests.hold("small", Stage.WAITING, 0.2)
     assert requests.evicted == ["second"]
+
+
+def test_small_newcomers_end_no_running_request_but_one_that_holds_far_more_than_its_share():
+    requests = Requests()
+    for name in range(8):
+        requests.hold(name, Stage.RUNNING, 10)
+    for name in range(100, 200):
+        requests.hold(name, Stage.WAITING, 0.2)
+    assert 100 < min(requests.evicted) < 150
+    requests.hold(0, Stage.RUNNING, 15)
+    requests.hold("next", Stage.WAITING, 0.2)
+    assert requests.evicted[-1] == 0
 
 
 def test_when_it_is_full_newcomers_go_first_and_then_the_largest():

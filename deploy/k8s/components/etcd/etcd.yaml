@@ -29,7 +29,7 @@ spec:
           args:
             - etcd
             - --name=$(POD)
-            - --data-dir=/data/etcd
+            - --data-dir=/data/etcd-tls
             - --listen-client-urls=https://0.0.0.0:2379
             - --listen-peer-urls=https://0.0.0.0:2380
             - --advertise-client-urls=https://$(POD).etcd:2379

@@ -9,7 +9,6 @@ import http.client
 import json
 import random
 import socket
-import string
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -75,7 +74,7 @@ def _others(host: str, port: int, **fields: Any) -> str:
 
 def _regexes(seed: int) -> dict[str, Any]:
     draw = random.Random(seed)
-    regexes = ("".join(draw.choices(string.ascii_lowercase, k=250_000)) for _ in range(44))
+    regexes = (draw.randbytes(125_000).hex() for _ in range(44))
     return {"text": ["a"] * 44, "sampling_params": [{"regex": each, "max_new_tokens": 2} for each in regexes]}
 
 

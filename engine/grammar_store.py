@@ -8,6 +8,7 @@ from time import monotonic
 from llguidance import LLMatcher
 
 from common.grammar import Grammars
+from common.heap import Trimmer
 from common.messages import Job
 
 MOST_BYTES = 256 << 20
@@ -19,7 +20,7 @@ class GrammarStore:
     def __init__(self, grammars: Grammars, in_use: Callable[[], set[str]]) -> None:
         self._grammars, self._in_use = grammars, in_use
         self._kept: OrderedDict[str, tuple[LLMatcher, int]] = OrderedDict()  # least recently used first
-        self.bytes = 0
+        self.bytes, self._trimmer = 0, Trimmer()
         self._turn, self._swept_at = asyncio.Lock(), 0.0
 
     async def compiled(self, job: Job, wanted: Callable[[], bool]) -> LLMatcher | None:
@@ -46,4 +47,5 @@ class GrammarStore:
             for source in [each for each in self._kept if each not in in_use]:
                 if self.bytes + size > CACHE_BYTES:
                     self.bytes -= self._kept.pop(source)[1]
+                    self._trimmer.trim_soon()
         return self.bytes + size <= MOST_BYTES

@@ -57,7 +57,8 @@ class Served(NamedTuple):
         return _shared(self.known(prompt, param), self.vocab_size)
 
     def known(self, tokens: list[int], param: str) -> list[int]:
-        if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab_size):
+        size = self.vocab_size
+        if not all(0 <= token < size for token in tokens):  # min and max would hold the GIL throughout
             raise ApiError(400, f"{param}: token ids must be from 0 to {self.vocab_size - 1}", param)
         return tokens
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import socket
+import sys
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -27,6 +28,7 @@ async def run_balancer(settings: BalancerSettings, listener: socket.socket) -> N
     signals, frontend = StopSignals(), Frontend(settings)
     app = create_app(frontend)
     gc.freeze()
+    sys.setswitchinterval(0.001)  # the loop waits this long for each busy thread, at each of its system calls
     log.info("listening at %s", network.local_url(listener))
     if not (settings.etcd or settings.decode):
         log.warning("there are no workers to find. Give --etcd URL or --decode URL, or POST /register.")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fastapi import Request
 
+from common.heap import Trimmer
 from loadbalancer.dispatcher import Dispatcher
 from loadbalancer.errors import overloaded, unavailable
 from loadbalancer.lanes import Lanes
@@ -16,12 +17,14 @@ from loadbalancer.visit import Visit
 log = logging.getLogger(__name__)
 
 DRAIN_POLL_S = 0.05
+TRIM_BYTES = 4 << 20
 
 
 class Gate:
     def __init__(self, dispatcher: Dispatcher, max_queued: int, memory_bytes: int) -> None:
         self._dispatcher, self._max_queued = dispatcher, max_queued
         self.memory, self._lanes = Memory(memory_bytes), Lanes()
+        self._trimmer = Trimmer()
         self.draining = False
         self._inside = 0
         # With whole bodies, and no worker yet. An unfinished one takes no place, or it could take them all.
@@ -55,6 +58,8 @@ class Gate:
         finally:
             self._inside -= 1
             self._waiting.discard(visit)
+            if visit.holder.bytes > TRIM_BYTES:
+                self._trimmer.trim_soon()
             visit.forget_body()
             self.memory.leave(visit.holder)
 

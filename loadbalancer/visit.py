@@ -75,9 +75,9 @@ class Visit:
                 self.hold("request", reckon_json(body, self.budget))
                 request = parse(body)
             else:
-                size = await self.off_loop(partial(reckon_json, body, self.budget))
-                self.hold("request", size)
-                request = await self.off_loop(partial(parse, body))
+                async with self._lanes.unpacking if self._in_lane else contextlib.nullcontext():
+                    self.hold("request", await self.off_loop(partial(reckon_json, body, self.budget)))
+                    request = await self.off_loop(partial(parse, body))
             yield request
 
     def again(self) -> Self:

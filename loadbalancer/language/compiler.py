@@ -143,6 +143,7 @@ def _serve() -> None:
         except (GrammarError, ValueError, RecursionError) as error:
             problem = str(error)[:400]
         print(json.dumps(_Verdict(grammar, problem, time.process_time() - began)), flush=True)
+        psutil.heap_trim()
 
 
 if __name__ == "__main__":

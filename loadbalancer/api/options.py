@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import msgspec
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -11,9 +12,9 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import from_json
 
 from common.messages import MAX_CHOICES
+from loadbalancer.api.decoding import decoded
 from loadbalancer.api.lacking import LACKING, Lacking
 from loadbalancer.errors import ApiError
 from loadbalancer.language.constraints import Constraint
@@ -150,8 +151,8 @@ B = TypeVar("B", bound=Body)
 
 def parse(schema: type[B], body: bytes) -> B:
     try:
-        fields = from_json(body)
-    except ValueError as error:
+        fields = decoded(body)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ApiError(400, f"the body: Invalid JSON: {error}") from None
     try:
         return schema.model_validate(fields)

@@ -12,6 +12,9 @@ from common.messages import Score, Scored
 from common.tokenizer import TextFiles
 from loadbalancer import budget
 from loadbalancer.answers import Order
+from loadbalancer.api.completions import CompletionRequest
+from loadbalancer.api.decoding import LARGE_BYTES
+from loadbalancer.api.options import parse
 from loadbalancer.budget import Abandoned, Budget, reckon_json
 from loadbalancer.errors import ApiError
 from loadbalancer.language.compiler import Grammar
@@ -147,3 +150,25 @@ def test_a_long_text_gets_its_special_tokens_and_is_refused_as_soon_as_it_is_too
     with pytest.raises(ApiError, match="cannot fit in 100 tokens"):
         text.encode(long * 100, 100, "prompt", check=lambda: checks.append(1))
     assert len(checks) <= 2
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        (b'"prompt": [[1, 2], [300]]', None),
+        (b'"prompt": [1, 2', "Invalid JSON"),
+        (b'"prompt": [1.5]', "integer"),
+        (b'"prompt": "\\ud800"', "Invalid JSON"),
+        (b'"\xff": 1', "Invalid JSON"),
+        (b'"prompt": ' + b"[" * 5000 + b"]" * 5000, "recursion"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_large_body_is_read_as_a_small_one_is(field, cause):
+    for padding in (0, LARGE_BYTES):
+        body = b'{"n": 2, %b%b}' % (field, b" " * padding)
+        if cause is None:
+            assert parse(CompletionRequest, body).prompt == [[1, 2], [300]]
+        else:
+            with pytest.raises(ApiError, match=cause):
+                parse(CompletionRequest, body)

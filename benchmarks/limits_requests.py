@@ -72,10 +72,13 @@ def _others(host: str, port: int, **fields: Any) -> str:
     return f"another got {ordinary[:3]}, /abort_request {operator[:3]}"
 
 
-def _regexes(seed: int) -> dict[str, Any]:
+def _regexes(seed: int, count: int = 44) -> dict[str, Any]:
     draw = random.Random(seed)
-    regexes = (draw.randbytes(125_000).hex() for _ in range(44))
-    return {"text": ["a"] * 44, "sampling_params": [{"regex": each, "max_new_tokens": 2} for each in regexes]}
+    regexes = (draw.randbytes(125_000).hex() for _ in range(count))
+    return {
+        "text": ["a"] * count,
+        "sampling_params": [{"regex": each, "max_new_tokens": 2} for each in regexes],
+    }
 
 
 def _calls(count: int) -> list[dict[str, Any]]:
@@ -129,6 +132,11 @@ def detokenize_2_million() -> dict[str, Any]:
 @_posts("/generate")
 def regexes_of_256_kib() -> dict[str, Any]:
     return _regexes(random.getrandbits(32))
+
+
+@_posts("/generate")
+def regexes_that_fit() -> dict[str, Any]:
+    return _regexes(random.getrandbits(32), 16)
 
 
 @_posts("/generate")
@@ -198,6 +206,7 @@ CLIENTS: list[Client] = [
     most_token_ids,
     detokenize_2_million,
     regexes_of_256_kib,
+    regexes_that_fit,
     regexes_of_32_mb_each,
     abandoned_regexes,
     many_logprobs,

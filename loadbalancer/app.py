@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from common import discovery, network
+from common import discovery, heap, network
 from common.serving import StopSignals, race, serve_http
 from common.settings import BalancerSettings
 from loadbalancer.access import Access
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 async def run_balancer(settings: BalancerSettings, listener: socket.socket) -> None:
+    heap.share_among_threads()
     await discovery.check_etcd(settings)
     signals, frontend = StopSignals(), Frontend(settings)
     app = create_app(frontend)

@@ -24,6 +24,7 @@ PROMPT_LOGPROBS = Limit(1 << 22, "log-probabilities of prompts", "Lower n or the
 # Most answers end long before max_tokens. What they really take is bounded with all requests' memory.
 ANSWER_TOKENS = Limit(1 << 26, "tokens of answers", "Lower n or max_tokens")
 ALTERNATIVES = Limit(1 << 25, "log-probabilities of alternatives", "Ask for fewer, or lower n or max_tokens")
+GRAMMAR_TEXT = Limit(4 << 20, "bytes of different grammars", "Send fewer or smaller ones")
 GRAMMAR_BYTES = Limit(256 << 20, "bytes of memory for grammars", "Send fewer or simpler ones")
 ECHO_BYTES = Limit(192 << 20, "bytes of memory for repeating its prompts", "Send less at once")
 CPU_SECONDS = Limit(60, "seconds of CPU time before its first token", "Send less at once")

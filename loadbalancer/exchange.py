@@ -15,7 +15,7 @@ from common.logs import about
 from loadbalancer import answers
 from loadbalancer.answers import Answer, Order, Piece, Served
 from loadbalancer.api.openai import event
-from loadbalancer.api.options import Body
+from loadbalancer.api.options import CONSTRAINT_FIELDS, Body
 from loadbalancer.errors import ApiError
 from loadbalancer.events import Events
 from loadbalancer.flights import WeightsChanged
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 LIGHT_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a thread
 LIGHT_SCORES = 32
-STARTS_IN_A_TURN = 32
+START_BYTES, TURN_BYTES = (
+    8 << 10,
+    256 << 10,
+)  # what starting a job counts for, and how much goes between yields
 PROMPTS = {"prompt", "messages", "text", "input_ids"}
 
 
@@ -131,6 +134,8 @@ class Exchange(Response):
             log.info("%s", prompts, extra=about(self._name))
         orders = dialect.orders(served)
         dialect.request.forget({*PROMPTS, "tools"})
+        for order in orders:
+            order.options.forget(CONSTRAINT_FIELDS)
         return batch_of(orders, dialect.request, served, namer, self._account.span.traceparent)
 
     async def _start(self, batch: Batch, served: Served, events: Events, *, buffered: bool) -> None:
@@ -141,7 +146,8 @@ class Exchange(Response):
         ]
         # With no decode worker left by now, routing says so.
         jobs = [each.within(room) for each, room in zip(batch.entries, rooms, strict=True)]
-        for number, (entry, job) in enumerate(zip(batch.entries, jobs, strict=True), 1):
+        sent = 0
+        for entry, job in zip(batch.entries, jobs, strict=True):
             order, first = entry.order, len(self._answers)
             ids = [f"{self._name}.{at}" if at else self._name for at in range(first, first + order.options.n)]
             for choice, request in enumerate(ids):
@@ -157,7 +163,9 @@ class Exchange(Response):
                 buffered=buffered,
             )
             cluster.listen(ids, events, {self._name, order.alias or self._name})
-            if number % STARTS_IN_A_TURN == 0:
+            sent += START_BYTES + len(job.grammar) + 4 * len(job.prompt)
+            if sent > TURN_BYTES and entry is not batch.entries[-1]:
+                sent = 0
                 await asyncio.sleep(0)
 
     async def _relay(

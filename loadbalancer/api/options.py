@@ -30,6 +30,10 @@ Salt = Annotated[str, Field(max_length=1024)]
 Schema = dict[str, Any]
 
 
+CONSTRAINT_FIELDS = {"json_schema", "regex", "ebnf", "grammar", "structured_outputs", "response_format"}
+CONSTRAINT_FIELDS |= {"guided_json", "guided_regex", "guided_choice", "guided_grammar"}
+
+
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from common.grammar import GrammarError
-from loadbalancer.budget import GRAMMAR_BYTES, Budget
+from loadbalancer.budget import GRAMMAR_BYTES, GRAMMAR_TEXT, Budget
 from loadbalancer.errors import ApiError
 from loadbalancer.language.compiler import Grammar
 from loadbalancer.language.formats import END_THINK, THINK
@@ -44,5 +44,6 @@ def grammar_for(
         raise ApiError(400, f"{param} cannot be used: {error!s:.400}", param, "invalid_grammar") from None
     if grammar.source not in budget.grammars:
         budget.grammars.add(grammar.source)
+        budget.spend(GRAMMAR_TEXT, len(grammar.source), param)
         budget.spend(GRAMMAR_BYTES, grammar.bytes, param)
     return grammar

@@ -32,7 +32,9 @@ class _Window:
 
     def start(self, token: int) -> int:
         """In the whole text."""
-        return self.begin + int(self._encoding.token_to_chars(token)[0])
+        span = self._encoding.token_to_chars(token)
+        assert span, "only added special tokens have none"
+        return self.begin + span[0]
 
     def first_from(self, character: int) -> int:
         return bisect_left(range(len(self.ids)), character, key=self.start)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import time
 from types import SimpleNamespace
 
 import psutil
@@ -112,8 +113,10 @@ def test_compiling_shows_as_queued_and_stops_when_its_client_leaves(lb):
 
     lb.tokens("a", 1, regex="a+")
     [first] = compilers()
-    with sent(lb, "/v1/completions", {"prompt": "a", "regex": "a?" * 30_000}):
+    psutil.Process(first).suspend()  # so that the next grammar takes for ever
+    with sent(lb, "/v1/completions", {"prompt": "a", "regex": "c+"}):
         eventually(lambda: lb.cluster()["queued"])
+        time.sleep(1)  # or it could leave before the compiler is asked
     eventually(lambda: not lb.cluster()["queued"])
     assert first not in compilers()
     assert lb.complete("a", 3, regex="bb")["choices"][0]["text"] == "bb"

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import time
+import warnings
 from concurrent.futures import wait
 from typing import NamedTuple
 
@@ -245,7 +246,9 @@ def test_a_live_connection_is_cut_in_mid_read(case, stack):
     if rig.transport.path(source.endpoint) == "nixl/tcp" and future.exception(BOUND_S):
         rig.check_settled(future, local)
         assert source.process.wait(BOUND_S) < 0
-        pytest.xfail("UCX crashed the source, as it can when its TCP is cut while it sends")
+        # That is a dead source, and the read has failed cleanly as it must. docs/transports.md tells of it.
+        warnings.warn("UCX crashed the source, as it can when its TCP is cut while it sends", stacklevel=1)
+        return
     future.result(BOUND_S)
     rig.check()
     rig.scattered(source, 100, seed=1)[0].result(BOUND_S)

@@ -51,7 +51,7 @@ $(BENCHMARKS): bench-%: install
 
 # The tools come in the same pass as the package, or its kernels would be compiled twice.
 $(VENV)/.tools: TOOLS := ,test,lint
-$(VENV)/.installed $(VENV)/.tools: pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/csrc/*)
+$(VENV)/.installed $(VENV)/.tools: pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/cpu/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvbaton needs Python 3.11 or newer: set PYTHON=")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."

@@ -41,9 +41,9 @@ class BuildKernels(build_ext):
 setup(
     ext_modules=[
         Extension(
-            f"engine.kernels._{isa}",
-            sources=sorted(glob("engine/kernels/csrc/*.c")),
-            depends=sorted(glob("engine/kernels/csrc/*.h")),
+            f"engine.kernels.cpu._{isa}",
+            sources=sorted(glob("engine/kernels/cpu/csrc/*.c")),
+            depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
             define_macros=[("ISA", isa), ("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", *flags],
             py_limited_api=True,

@@ -26,18 +26,18 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from common.messages import Job, Sampling, Submit
 from decode.role import DecodeRole
-from engine.batch import Batch
-from engine.core import Core, Identity
-from engine.graphs import CudaRecorder, DecodeGraphs, Launch
+from engine.cache.layout import KVLayout
+from engine.kernels.batch import Batch
 from engine.kernels.matrix import FP8, Matrix
-from engine.layout import KVLayout
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
 from engine.models.tensors import EMBEDDING, is_projection
 from engine.models.weights import SeededWeights
-from engine.roster import Capacity
-from engine.runner import Runner, allocate_pool
-from engine.step import Draw, Span
+from engine.runner.graphs import CudaRecorder, DecodeGraphs, Launch
+from engine.runner.runner import Runner, allocate_pool
+from engine.scheduler.core import Core, Identity
+from engine.scheduler.roster import Capacity
+from engine.scheduler.step import Draw, Span
 from kvtransfer.protocol import Limits
 
 PAGE_SIZE = 16
@@ -81,7 +81,7 @@ class Result(NamedTuple):
 
 class Bench:
     def __init__(self, tiny: bool) -> None:
-        from engine.kernels.triton_set import TritonKernels  # only now: it reads TRITON_INTERPRET
+        from engine.kernels.triton.kernel_set import TritonKernels  # only now: it reads TRITON_INTERPRET
 
         self.sizes, self.device = (TINY, torch.device("cpu")) if tiny else (FULL, torch.device("cuda"))
         self.dtype = torch.float16 if tiny else torch.bfloat16  # the interpreter cannot multiply bfloat16

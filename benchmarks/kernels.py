@@ -14,13 +14,13 @@ from rich.table import Table
 from common import hub
 from common.messages import Sampling
 from common.settings import DEFAULT_MODEL
+from engine.cache.layout import KVLayout
 from engine.kernels.choose import choose_kernels
-from engine.layout import KVLayout
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.models.weights import Checkpoint
-from engine.runner import Runner, allocate_pool
-from engine.step import Draw, Span
+from engine.runner.runner import Runner, allocate_pool
+from engine.scheduler.step import Draw, Span
 
 PAGE_SIZE = 16
 # Name: sequences, tokens already computed, new tokens, and the least speed-up over torch.

@@ -18,9 +18,9 @@ from tokenizers import Tokenizer
 from common.errors import UserError
 from common.messages import Sampling
 from common.settings import DEFAULT_MODEL, WorkerSettings
-from engine.loading import load
-from engine.runner import Runner
-from engine.step import Draw, Scoring, Span
+from engine.runner.loading import load
+from engine.runner.runner import Runner
+from engine.scheduler.step import Draw, Scoring, Span
 
 WINDOW = 1024
 PAGES = array("i", range(WINDOW // 16))

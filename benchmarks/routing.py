@@ -16,20 +16,20 @@ from common.hashing import short_names
 from common.messages import Holding, Job, Peer, Submit
 from common.settings import BalancerSettings
 from decode.role import DecodeRole
-from engine.core import Core
-from engine.intake import Identity
-from engine.roster import Capacity
-from engine.step import Outcome, Sample
+from engine.scheduler.core import Core
+from engine.scheduler.intake import Identity
+from engine.scheduler.roster import Capacity
+from engine.scheduler.step import Outcome, Sample
+from kvbaton.launch.serve import collect_seldom
 from kvbaton.plan.flags import GPUS
 from kvbaton.plan.profiles import Sizes, estimate
 from kvbaton.plan.replay import Replay
 from kvbaton.plan.verdict import Spread, Verdict, attainment
 from kvbaton.plan.workload import Workload, poisson
-from kvbaton.serve import collect_seldom
 from kvbaton.traces import read_trace
 from kvtransfer.protocol import Limits
-from loadbalancer.dispatcher import Dispatcher
-from loadbalancer.fleet import Worker
+from loadbalancer.dispatch.dispatcher import Dispatcher
+from loadbalancer.routing.fleet import Worker
 
 PAGE = 16
 LLAMA_8B = Sizes(8_030_261_248, kv_bytes_per_token=131_072, flops_per_pair=524_288, context=131_072)

@@ -3,10 +3,10 @@
 import os
 import time
 
-from engine.checksums import Checker
-from engine.runner import Runner
-from engine.step import Outcome, Sample, Span
-from kvbaton.cli import main
+from engine.runner.checksums import Checker
+from engine.runner.runner import Runner
+from engine.scheduler.step import Outcome, Sample, Span
+from kvbaton.cli.main import main
 
 STEP_S = float(os.environ["STAND_IN_STEP_S"])
 CATCH_UP_S = 0.5  # the clients take its core for a while, which must not lower the pace that it offers

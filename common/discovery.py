@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from common.errors import UserError
 from common.etcd import TIMEOUT_S, Etcd, EtcdError, EtcdRefusal
-from common.logs import redact
 from common.settings import Settings
+from common.telemetry.logs import redact
 
 log = logging.getLogger(__name__)
 

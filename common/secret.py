@@ -4,8 +4,8 @@ import functools
 import hashlib
 import hmac
 
-from common import network
 from common.errors import UserError
+from common.host import network
 from common.settings import WorkerSettings
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from common.http_connections import DIRECT_SEND as DIRECT_SEND
-from common.http_connections import Connections
+from common.http.connections import DIRECT_SEND as DIRECT_SEND
+from common.http.connections import Connections
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """The decode role: one token a step for every running stream, and prompts of its own when it must."""
 
 from common.messages import RoleName, Submit
-from engine.roster import Capacity, Plan, Roster
-from engine.sequence import Sequence, State
+from engine.scheduler.roster import Capacity, Plan, Roster
+from engine.scheduler.sequence import Sequence, State
 
 
 class DecodeRole:

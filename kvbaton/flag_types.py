@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from common import network
+from common.host import network
 
 BENCH_PORT = 7799
 MIN_SECRET = 16

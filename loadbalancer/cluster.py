@@ -13,9 +13,8 @@ import httpx
 import msgspec
 
 from common import discovery
-from common.bearer import worker_key
+from common.http.bearer import worker_key
 from common.links import Link
-from common.logs import about
 from common.messages import (
     PING_EVERY_S,
     PROTOCOL,
@@ -32,12 +31,13 @@ from common.messages import (
 )
 from common.serving import race
 from common.settings import BalancerSettings
+from common.telemetry.logs import about
 from common.tokenizer import TextFiles
-from loadbalancer.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
+from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
+from loadbalancer.dispatch.events import Events
 from loadbalancer.errors import Aborted, ApiError, unavailable
-from loadbalancer.events import Events
-from loadbalancer.fleet import Worker
-from loadbalancer.language.text import Text
+from loadbalancer.routing.fleet import Worker
+from loadbalancer.text.tokenizer import Text
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The prefill role: read prompts in order of arrival, a chunk at a time, and sample one token of each."""
 
 from common.messages import RoleName, Submit
-from engine.roster import Capacity, Plan, Roster
+from engine.scheduler.roster import Capacity, Plan, Roster
 
 
 class PrefillRole:

@@ -16,7 +16,7 @@ from benchmarks.peers.setups import SERVERS, Bench, Setup
 from common import hub
 from common.errors import UserError
 from common.settings import DEFAULT_MODEL
-from kvbaton.bench_serve.results import Slo
+from kvbaton.bench.serve.results import Slo
 from kvbaton.flag_types import duration
 
 

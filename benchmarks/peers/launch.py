@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.peers.setups import KV_BYTES, LOOPBACK, MODEL_NAME, Setup
 from common.errors import UserError
-from kvbaton.bench_serve.client import Client, Timing
+from kvbaton.bench.serve.client import Client, Timing
 
 START_S = 1800.0
 STOP_S = 15.0

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from common.errors import UserError
-from kvbaton.bench_serve.results import Slo
+from kvbaton.bench.serve.results import Slo
 
 FORMAT_VERSION = 1
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from benchmarks.peers.setups import CLIENTS, CONTEXT
 from common.errors import UserError
-from kvbaton.bench_serve.client import Client, Timing
-from kvbaton.bench_serve.load import MAX_HALVINGS, PRECISION, PROBE_CHATS, Load, search
-from kvbaton.bench_serve.results import LEAST_WAITS, Run, Slo, goodput
-from kvbaton.bench_serve.workloads import made_up, words
+from kvbaton.bench.serve.client import Client, Timing
+from kvbaton.bench.serve.load import MAX_HALVINGS, PRECISION, PROBE_CHATS, Load, search
+from kvbaton.bench.serve.results import LEAST_WAITS, Run, Slo, goodput
+from kvbaton.bench.serve.workloads import made_up, words
 
 ROUNDS = 3
 TINY, SHORT, LONG, ANSWER = 16, 128, 1024, 64

@@ -1,4 +1,4 @@
-"""What a page's checksum is. csrc/checksum.c and triton_checksum.py give the same numbers.
+"""What a page's checksum is. cpu/csrc/checksum.c and triton/checksum.py give the same numbers.
 
 A layer of a head is read as little-endian words, which are numbered from 1 through all of the model's heads
 and layers. Each word gives `mix(word + number * STEP)`, and these are summed modulo 2**64. `mix` is the

@@ -34,7 +34,7 @@ def choose_kernels(
         choices = ", ".join(["auto", "torch", *tuned])
         raise UserError(f"--kernels {name} cannot run here. Choose from: {choices}. {obstacle}".strip())
     if name == "triton":
-        from engine.kernels.triton_set import TritonKernels
+        from engine.kernels.triton.kernel_set import TritonKernels
 
         return TritonKernels(deterministic)
     kernels = cpu.CpuKernels(name.removeprefix("cpu-"), dtype, threads)

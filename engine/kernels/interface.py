@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.kernels.batch import Batch
 from engine.kernels.matrix import Matrix
 
 Packed = TypeVar("Packed")

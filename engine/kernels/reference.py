@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.batch import Batch
+from engine.kernels.batch import Batch
 from engine.kernels.checksum import checksum
 from engine.kernels.matrix import FP8, LARGEST, Matrix
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.kernels.batch import Batch
 from engine.kernels.matrix import Matrix
 from engine.models import rope
 from engine.models.config import Latent

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
 from engine.models import rope
 from engine.models.attention import GroupedAttention, LatentAttention

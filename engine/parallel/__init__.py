@@ -1,1 +1,1 @@
-"""Tensor parallelism. Rank 0 schedules, and the others do as it says."""
+"""The ranks of a worker, and the collectives between them."""

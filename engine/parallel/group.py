@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from common import network
 from common.errors import UserError
+from common.host import network
 from common.settings import WorkerSettings
 from engine.parallel.shard import Shard
 from kvtransfer import hardware

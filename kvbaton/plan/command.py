@@ -10,13 +10,13 @@ from rich.progress import Progress
 from common.errors import UserError
 from common.profile import Profile
 from common.settings import BalancerSettings
+from kvbaton.bench.transfer_report import check_plot
+from kvbaton.launch.serve import collect_seldom
 from kvbaton.plan import profiles, report
 from kvbaton.plan.flags import GPUS, MAX_REQUESTS, Gpu
 from kvbaton.plan.search import Planner
 from kvbaton.plan.workload import Workload, poisson
-from kvbaton.serve import collect_seldom
 from kvbaton.traces import TraceRow, read_trace
-from kvbaton.transfer_report import check_plot
 
 DEFAULT_SECONDS, DEFAULT_REQUESTS = 300, range(1000, 20_001)
 DEFAULT_LINK_GB_PER_S = 40.0

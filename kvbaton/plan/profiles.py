@@ -11,10 +11,10 @@ from common.costs import Costs
 from common.errors import UserError
 from common.profile import PROFILE_VERSION, Profile, WorkerProfile
 from common.settings import WorkerSettings
-from engine.layout import KVLayout
+from engine.cache.layout import KVLayout
+from engine.cache.sizing import DEFAULT_FRACTION
 from engine.models.config import read_config
 from engine.models.tensors import weight_shapes
-from engine.sizing import DEFAULT_FRACTION
 from kvbaton.plan.flags import Gpu
 
 MAX_PROFILE_BYTES = 1 << 20

@@ -11,12 +11,12 @@ from typing import Any
 from common.messages import PING_EVERY_S, FromWorker, Job, RoleName
 from common.profile import Profile
 from common.settings import BalancerSettings
-from engine.sequence import Sequence
+from engine.scheduler.sequence import Sequence
 from kvbaton.plan.worker import Worker
 from kvbaton.plan.workload import Request, Workload
-from loadbalancer import fleet
-from loadbalancer.dispatcher import Deliver, Dispatcher, GiveUp, Send
+from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Send
 from loadbalancer.errors import ApiError
+from loadbalancer.routing import fleet
 
 PROGRESS_EVERY = 100  # requests
 

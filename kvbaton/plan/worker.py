@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from common.messages import Fingerprint, Job, Move, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
 from common.profile import WorkerProfile
 from decode.role import DecodeRole
-from engine.clients import Tell
-from engine.core import Core
-from engine.intake import Identity, Intake
-from engine.meter import shape_of
-from engine.prompt import Prompt
-from engine.roster import Capacity
-from engine.step import Outcome, Sample, Span
+from engine.scheduler.clients import Tell
+from engine.scheduler.core import Core
+from engine.scheduler.cost_fit import shape_of
+from engine.scheduler.intake import Identity, Intake
+from engine.scheduler.prompt import Prompt
+from engine.scheduler.roster import Capacity
+from engine.scheduler.step import Outcome, Sample, Span
 from kvtransfer.holds import Reply
 from kvtransfer.protocol import Limits, ToReceiver, ToSource
 from kvtransfer.pulls import Ask, Read

@@ -1,1 +1,1 @@
-"""The transfer benchmark. kvbaton/bench_transfer.py is its command."""
+"""The transfer benchmark. kvbaton/bench/transfer.py is its command."""

@@ -70,7 +70,7 @@ def test_up_leaves_no_process_behind(tiny, number, moment):
 
 SIGNALLED_AFTER = """
 import os, {module} as module
-from kvbaton import cli
+from kvbaton.cli import main as cli
 
 def signalled(*args, real=module.{function}, **keywords):
     result = real(*args, **keywords)
@@ -85,7 +85,10 @@ cli.main()
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     ("line", "module", "function"),
-    [("up --prefill 0 --model {tiny}", "kvbaton.process", "spawn"), ("lb", "loadbalancer.app", "log.info")],
+    [
+        ("up --prefill 0 --model {tiny}", "kvbaton.launch.process", "spawn"),
+        ("lb", "loadbalancer.http.app", "log.info"),
+    ],
 )
 def test_a_signal_at_the_first_sign_of_life_is_an_orderly_end(tiny, line, module, function, number):
     script = SIGNALLED_AFTER.format(module=module, function=function, number=int(number))

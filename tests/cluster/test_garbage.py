@@ -14,14 +14,14 @@ from common import links
 from common.messages import Cancel, Job, Loan, Move, Peer, Ping, Sampling, Submit
 from kvtransfer.backends import tcp
 from kvtransfer.protocol import Borrow, Claim, Release
-from loadbalancer.api.admin import AbortRequest, RoleRequest
-from loadbalancer.api.chat import ChatRequest, Reasoning
-from loadbalancer.api.completions import CompletionRequest
-from loadbalancer.api.generate import GenerateRequest, SamplingParams
-from loadbalancer.api.messages import Function, Message, Tool
-from loadbalancer.api.openai import ResponseFormat, StreamOptions
-from loadbalancer.api.options import StructuredOutputs
-from loadbalancer.api.tokens import DetokenizeRequest, TokenizeRequest
+from loadbalancer.http.admin import AbortRequest, RoleRequest
+from loadbalancer.http.dialects.chat import ChatRequest, Reasoning
+from loadbalancer.http.dialects.completions import CompletionRequest
+from loadbalancer.http.dialects.generate import GenerateRequest, SamplingParams
+from loadbalancer.http.dialects.messages import Function, Message, Tool
+from loadbalancer.http.dialects.openai import ResponseFormat, StreamOptions
+from loadbalancer.http.generation.options import StructuredOutputs
+from loadbalancer.http.tokens import DetokenizeRequest, TokenizeRequest
 from tests.support.control import control
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy

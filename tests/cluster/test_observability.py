@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from common.tracing import Tracer
+from common.telemetry.tracing import Tracer
 from tests.support.processes import Server, eventually
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"

@@ -9,11 +9,12 @@ import httpx
 import pytest
 import zmq
 
-from common import bearer, links, secret
+from common import links, secret
+from common.http import bearer
 from common.settings import BalancerSettings
 from kvtransfer import TransferError, Transport, pieces, wrap
-from loadbalancer.app import create_app
-from loadbalancer.frontend import Frontend
+from loadbalancer.http.app import create_app
+from loadbalancer.http.frontend import Frontend
 from tests.support.control import control
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy

@@ -11,7 +11,8 @@ import uvloop
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from common import logs, serving
+from common import serving
+from common.telemetry import logs
 
 LARGE = bytes(range(256)) * (32 << 10)
 app = FastAPI()

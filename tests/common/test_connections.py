@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from benchmarks import limits_connections as clients
-from common import network
+from common.host import network
 from tests.common.http_app import LARGE
 from tests.support.processes import eventually
 

@@ -6,11 +6,11 @@ import psutil
 import pytest
 import torch
 
-from common import cgroups
-from common.cores import usable_cores
+from common.host import cgroups
+from common.host.cores import usable_cores
 from common.settings import WorkerSettings
-from engine.loading import load
-from engine.memory import total_memory
+from engine.kernels.memory import total_memory
+from engine.runner.loading import load
 
 V2, V1 = "cgroup2 cgroup2 rw", "cgroup cgroup rw,cpu,cpuacct"
 

@@ -1,6 +1,6 @@
 """Who gives way, and whose turn it is."""
 
-from common.http_limits import FairQueue, Roster
+from common.http.limits import FairQueue, Roster
 
 
 def test_the_oldest_closable_connection_gives_way_and_more_bytes_do_not_make_it_younger():

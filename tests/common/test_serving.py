@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from fastapi import FastAPI
 
-from common import network, serving
+from common import serving
+from common.host import network
 
 IDLE_S = 0.5
 HEAD = b"GET /slow HTTP/1.1\r\nHost: x\r\n"

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from common.errors import UserError
 from common.tokenizer import TextFiles, read_text_files
-from loadbalancer.language.text import Text
+from loadbalancer.text.tokenizer import Text
 
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 NEXT = len(ALPHABET) + 2

@@ -4,9 +4,10 @@ import math
 import pytest
 import torch
 
-from engine.kernels import cpu, triton_set
+from engine.kernels import cpu
 from engine.kernels.matrix import FP8
 from engine.kernels.reference import TorchKernels
+from engine.kernels.triton import kernel_set
 
 SETS = ["torch", *cpu.usable_instruction_sets(), "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 MASK = 2**64 - 1
@@ -15,7 +16,7 @@ MASK = 2**64 - 1
 def checksums(name, pool, pages, first_head=0):
     device = "cuda" if name == "cuda" else "cpu"
     if name in ("cuda", "interpreter"):
-        kernels = triton_set.TritonKernels()
+        kernels = kernel_set.TritonKernels()
     else:
         kernels = TorchKernels() if name == "torch" else cpu.CpuKernels(name, torch.float32, threads=2)
     return kernels.checksum(

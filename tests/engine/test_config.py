@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoConfig
 
 from common.errors import UserError
-from engine.layout import KVLayout
+from engine.cache.layout import KVLayout
 from engine.models.config import parse_config, read_config
 from engine.models.families import FAMILIES
 from engine.models.tensors import weight_shapes
@@ -57,7 +57,7 @@ def test_every_rank_of_deepseek_v3_has_70272_bytes_a_token_and_reads_them_in_one
 
 def test_a_config_is_checked_without_torch():
     """The `up` supervisor does that, and must stay small."""
-    script = "import sys, engine.models.source, engine.layout; print('torch' in sys.modules)"
+    script = "import sys, engine.models.source, engine.cache.layout; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

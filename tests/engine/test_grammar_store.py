@@ -11,8 +11,8 @@ from common import grammar
 from common.grammar import Grammars, Progress
 from common.messages import Job
 from common.tokenizer import read_text_files
-from engine.grammar_store import CACHE_BYTES, MOST_BYTES, RETRY_S, GrammarStore
-from loadbalancer.language.grammars import grammar_of
+from engine.worker.grammar_store import CACHE_BYTES, MOST_BYTES, RETRY_S, GrammarStore
+from loadbalancer.text.grammars import grammar_of
 
 
 @pytest.fixture(scope="module")

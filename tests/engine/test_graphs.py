@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from engine.graphs import CudaRecorder, DecodeGraphs
-from engine.kernels.triton_set import TritonKernels
-from engine.runner import Runner
+from engine.kernels.triton.kernel_set import TritonKernels
+from engine.runner.graphs import CudaRecorder, DecodeGraphs
+from engine.runner.runner import Runner
 from tests.support import interpreter
 from tests.support.fp8 import save_fp8
 from tests.support.models import assert_greedy, in_chunks, make_runner, oracle_logits, save_model, span

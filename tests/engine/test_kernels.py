@@ -7,12 +7,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from engine.batch import Batch
-from engine.kernels import cpu, triton_set
+from engine.kernels import cpu
+from engine.kernels.batch import Batch
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
+from engine.kernels.triton import kernel_set
 from engine.models.rope import rotation
-from engine.step import Span
+from engine.scheduler.step import Span
 from tests.support import interpreter
 
 ORACLE = TorchKernels()
@@ -31,7 +32,7 @@ class Subject:
     def __init__(self, name, dtype):
         self.dtype, self.device = dtype, torch.device("cuda" if name == "cuda" else "cpu")
         if name in ("cuda", "interpreter"):
-            self.kernels = triton_set.TritonKernels()
+            self.kernels = kernel_set.TritonKernels()
         else:
             self.kernels = cpu.CpuKernels(name, dtype, threads=2)
         torch.manual_seed(0)
@@ -107,7 +108,7 @@ def test_linear_in_8_bits_and_with_a_matrix_for_each_head(subject, rows, shape, 
     [(1, 12, 3, None), (9, 5, 2, "int8"), (7, 3, 1, 32), (140, 3, 2, "fp8")],
 )
 def test_experts(subject, monkeypatch, tokens, experts, count, kind):
-    monkeypatch.setattr(triton_set, "ROW_BLOCK", 64)  # so that few rows fill several
+    monkeypatch.setattr(kernel_set, "ROW_BLOCK", 64)  # so that few rows fill several
     gate_up, down = subject.matrix((experts, 2 * 42, 70), kind), subject.matrix((experts, 70, 42), kind)
     x, shares = subject.randn(tokens, 70), torch.rand(tokens, count).to(subject.device)
     chosen = (

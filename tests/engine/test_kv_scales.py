@@ -8,8 +8,8 @@ import torch
 from common.errors import UserError
 from common.settings import WorkerSettings
 from engine.kernels.matrix import FP8
-from engine.kernels.triton_set import TritonKernels
-from engine.loading import load
+from engine.kernels.triton.kernel_set import TritonKernels
+from engine.runner.loading import load
 from tests.support import interpreter
 from tests.support.fp8 import save_fp8, stretch_kv
 from tests.support.models import YARN, edited_tensors, in_chunks, make_runner, oracle_logits, save_model, span

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from engine.layout import KVLayout
+from engine.cache.layout import KVLayout
 from engine.parallel.shard import Shard, divides_kv
 
 

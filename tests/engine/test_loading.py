@@ -13,14 +13,14 @@ from safetensors.torch import load_file, save_file
 
 from common.errors import UserError
 from common.settings import WorkerSettings
-from engine import loading
+from engine.cache.layout import KVLayout
+from engine.cache.sizing import GIB, Memory, pool_pages
 from engine.kernels import cpu
 from engine.kernels.choose import choose_kernels
-from engine.layout import KVLayout
-from engine.loading import load
 from engine.models.config import parse_config, read_config
 from engine.models.tensors import weight_shapes
-from engine.sizing import GIB, Memory, pool_pages
+from engine.runner import loading
+from engine.runner.loading import load
 from tests.support.models import edit_config, save_llama, save_model, span
 
 SCALING = {

@@ -1,7 +1,7 @@
 import pytest
 
 from common.messages import PageCounts
-from engine.pages import PagePool
+from engine.cache.pool import PagePool
 
 
 def cached_pool():

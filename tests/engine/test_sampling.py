@@ -7,8 +7,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from common.messages import Job, Sampling
-from engine.sampling import choose, probabilities, sample
-from engine.step import Draw, History
+from engine.sampling.sampler import choose, probabilities, sample
+from engine.scheduler.step import Draw, History
 
 SETTINGS = [
     (1.0, 0, 1.0),

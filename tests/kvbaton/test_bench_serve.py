@@ -10,10 +10,10 @@ import pytest
 
 from common import hub
 from common.errors import UserError
-from kvbaton import flags
-from kvbaton.bench_serve.command import bench_serve
-from kvbaton.bench_serve.flags import BENCH_SERVE
-from kvbaton.cli import build_parser
+from kvbaton.bench.serve.command import bench_serve
+from kvbaton.bench.serve.flags import BENCH_SERVE
+from kvbaton.cli import flags
+from kvbaton.cli.main import build_parser
 from tests.support.processes import KVBATON, Server, free_port
 
 KEY = "the-key"

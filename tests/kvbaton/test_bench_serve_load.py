@@ -10,10 +10,10 @@ from statistics import mean, stdev
 
 import pytest
 
-from kvbaton.bench_serve import load, table, workloads
-from kvbaton.bench_serve.client import Client, Timing, Usage
-from kvbaton.bench_serve.load import Load, search
-from kvbaton.bench_serve.results import Report, Slo, goodput, summarize
+from kvbaton.bench.serve import load, table, workloads
+from kvbaton.bench.serve.client import Client, Timing, Usage
+from kvbaton.bench.serve.load import Load, search
+from kvbaton.bench.serve.results import Report, Slo, goodput, summarize
 
 TOKEN = {"choices": [{"text": " a"}]}
 CLOSE = {"choices": [{"text": "", "finish_reason": "length"}]}

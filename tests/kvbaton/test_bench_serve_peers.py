@@ -5,7 +5,7 @@ import pytest
 from benchmarks.peers import report
 from benchmarks.peers.record import Conditions, Measurement, Record, resume
 from common.errors import UserError
-from kvbaton.bench_serve.results import Slo
+from kvbaton.bench.serve.results import Slo
 
 CONDITIONS = Conditions("a model", "a processor", [0, 1], Slo(1, 1))
 

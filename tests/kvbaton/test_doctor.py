@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from kvbaton import doctor
+from kvbaton.cli import doctor
 from kvtransfer import hardware
 from tests.support.processes import KVBATON, free_port
 from tests.support.sysfs import SWITCH_A, add_card

@@ -6,9 +6,9 @@ import pytest
 
 from common.errors import UserError
 from common.settings import BalancerSettings, WorkerSettings
-from kvbaton import flags
-from kvbaton.cli import build_parser
-from kvbaton.shares import Share, divide
+from kvbaton.cli import flags
+from kvbaton.cli.main import build_parser
+from kvbaton.launch.shares import Share, divide
 
 
 def resolved(line):

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kvbaton.cli import build_parser
+from kvbaton.cli.main import build_parser
 from tests.support.processes import KVBATON, Server, eventually, free_port
 
 HIDDEN = "hunter2"
@@ -98,7 +98,7 @@ def test_a_load_balancers_log_and_status_show_no_password(refuser):
 
 LIBRARIES = """
 import logging, sys, httpx
-from kvbaton import process
+from kvbaton.launch import process
 
 def body():
     logging.getLogger("httpx").setLevel("INFO")

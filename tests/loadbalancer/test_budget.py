@@ -11,16 +11,16 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from common.messages import Score, Scored
 from common.tokenizer import TextFiles
 from loadbalancer import budget
-from loadbalancer.answers import Order
-from loadbalancer.api.completions import CompletionRequest
-from loadbalancer.api.decoding import LARGE_BYTES
-from loadbalancer.api.options import parse
 from loadbalancer.budget import Abandoned, Budget, reckon_json
 from loadbalancer.errors import ApiError
-from loadbalancer.language.compiler import Grammar
-from loadbalancer.language.text import Text
-from loadbalancer.language.windows import WINDOW, NoSeam, in_windows
-from loadbalancer.written import HOLE, Written, filled
+from loadbalancer.http.dialects.completions import CompletionRequest
+from loadbalancer.http.generation.answers import Order
+from loadbalancer.http.generation.decoding import LARGE_BYTES
+from loadbalancer.http.generation.options import parse
+from loadbalancer.http.generation.written import HOLE, Written, filled
+from loadbalancer.text.compiler import Grammar
+from loadbalancer.text.tokenizer import Text
+from loadbalancer.text.windows import WINDOW, NoSeam, in_windows
 
 texts = st.text('a"\\[]{},:\0é🙂', max_size=6)
 values = st.recursive(

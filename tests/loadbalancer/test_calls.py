@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from common.tokenizer import TextFiles
 from loadbalancer.errors import ApiError
-from loadbalancer.language.formats import END_THINK, THINK, TOOL_FORMATS
-from loadbalancer.language.parser import Parser
-from loadbalancer.language.template import Style
-from loadbalancer.language.text import Text
+from loadbalancer.text.formats import END_THINK, THINK, TOOL_FORMATS
+from loadbalancer.text.parser import Parser
+from loadbalancer.text.template import Style
+from loadbalancer.text.tokenizer import Text
 from tests.loadbalancer.test_chat import (
     CLOSE,
     CLOSE_ALL,

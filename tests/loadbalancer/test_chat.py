@@ -13,19 +13,19 @@ from tokenizers import Tokenizer
 from common.errors import UserError
 from common.settings import BalancerSettings
 from common.tokenizer import read_text_files
-from loadbalancer.answers import Answer, Served, next_pieces
-from loadbalancer.api.chat import Chat
-from loadbalancer.api.completions import Completions
-from loadbalancer.api.generate import Generate
 from loadbalancer.budget import Budget
-from loadbalancer.dispatcher import Deliver, GiveUp
+from loadbalancer.dispatch.dispatcher import Deliver, GiveUp
+from loadbalancer.dispatch.events import Events
 from loadbalancer.errors import ApiError
-from loadbalancer.events import Events
-from loadbalancer.jobs import batch_of
-from loadbalancer.language.formats import TOOL_FORMATS
-from loadbalancer.language.parser import Parser
-from loadbalancer.language.template import Style
-from loadbalancer.language.text import Text
+from loadbalancer.http.dialects.chat import Chat
+from loadbalancer.http.dialects.completions import Completions
+from loadbalancer.http.dialects.generate import Generate
+from loadbalancer.http.generation.answers import Answer, Served, next_pieces
+from loadbalancer.http.generation.jobs import batch_of
+from loadbalancer.text.formats import TOOL_FORMATS
+from loadbalancer.text.parser import Parser
+from loadbalancer.text.template import Style
+from loadbalancer.text.tokenizer import Text
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("time", "note")]
 NOTE = {"text": 'a "}" \\ 🙂 </tool_call>', "more": {"n": [1, {}]}}

@@ -4,10 +4,10 @@ import tracemalloc
 
 from common.messages import MAX_CHOICES, Job, Sampling, Submit
 from decode.role import DecodeRole
-from engine.core import Core
-from engine.intake import Identity
-from engine.roster import Capacity
-from engine.step import Outcome, Sample
+from engine.scheduler.core import Core
+from engine.scheduler.intake import Identity
+from engine.scheduler.roster import Capacity
+from engine.scheduler.step import Outcome, Sample
 from kvtransfer.protocol import Limits
 from tests.simulator.model import DIGEST
 from tests.simulator.world import World

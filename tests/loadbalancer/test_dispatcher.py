@@ -3,7 +3,7 @@
 import pytest
 
 from common.messages import PING_EVERY_S, Failed
-from loadbalancer.dispatcher import MAX_ATTEMPTS, PROGRESS_TOKENS, GiveUp
+from loadbalancer.dispatch.dispatcher import MAX_ATTEMPTS, PROGRESS_TOKENS, GiveUp
 from tests.simulator.world import World
 
 

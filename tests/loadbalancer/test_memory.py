@@ -1,6 +1,6 @@
 """Who gives way when requests hold too much."""
 
-from loadbalancer.memory import MAX_UNFINISHED, Memory, Stage
+from loadbalancer.http.memory import MAX_UNFINISHED, Memory, Stage
 
 MIB = 1 << 20
 

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from common.messages import Counters, Job, PageCounts, Status
 from loadbalancer.errors import ApiError
-from loadbalancer.fleet import SILENT_PINGS, Worker
-from loadbalancer.forecast import Targets
-from loadbalancer.router import Router
+from loadbalancer.routing.estimates import Targets
+from loadbalancer.routing.fleet import SILENT_PINGS, Worker
+from loadbalancer.routing.router import Router
 from tests.simulator.model import FINGERPRINT
 from tests.simulator.worker import info
 from tests.simulator.world import World

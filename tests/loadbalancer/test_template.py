@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from common.tokenizer import TextFiles
-from loadbalancer.api.chat import ChatRequest
-from loadbalancer.api.options import parse
 from loadbalancer.errors import ApiError
-from loadbalancer.language import meter
-from loadbalancer.language.template import Style, Template
+from loadbalancer.http.dialects.chat import ChatRequest
+from loadbalancer.http.generation.options import parse
+from loadbalancer.text import meter
+from loadbalancer.text.template import Style, Template
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 PLACE = {

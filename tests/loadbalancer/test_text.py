@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from common.tokenizer import TextFiles, read_text_files
 from loadbalancer.errors import ApiError
-from loadbalancer.language.detokenizer import Detokenizer, StopStrings
-from loadbalancer.language.template import Style, Template
-from loadbalancer.language.text import Text
+from loadbalancer.text.detokenizer import Detokenizer, StopStrings
+from loadbalancer.text.template import Style, Template
+from loadbalancer.text.tokenizer import Text
 
 CHAT = [{"role": "user", "content": "Grüße {{ 1 + 1 }} 🙂"}, {"role": "assistant", "content": "2"}]
 
@@ -153,8 +153,8 @@ def test_the_load_balancer_never_loads_torch_or_the_engine(text):
     code = f"""
 import msgspec, sys, kvbaton.cli, kvbaton.status, loadbalancer.app
 from common.tokenizer import TextFiles
-from loadbalancer.language.text import Text
-from loadbalancer.language.template import Style, Template
+from loadbalancer.text.tokenizer import Text
+from loadbalancer.text.template import Style, Template
 text = Text(msgspec.json.decode(sys.stdin.buffer.read(), type=TextFiles))
 assert text.encode(Template(text.files, Style()).render({CHAT!r}, None, {{}}), 100, "messages")
 print([name for name in ("torch", "engine") if name in sys.modules])

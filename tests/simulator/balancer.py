@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from common.hashing import short_name
 from common.messages import PING_EVERY_S, Flush, Ping, Scored, Submit
 from common.settings import BalancerSettings
-from loadbalancer.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
+from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
 from loadbalancer.errors import ApiError
-from loadbalancer.fleet import Worker
+from loadbalancer.routing.fleet import Worker
 from tests.simulator.model import DIGEST
 from tests.simulator.network import Process
 

@@ -3,7 +3,7 @@
 from zlib import crc32
 
 from common.messages import Fingerprint, Score
-from engine.step import Outcome, Sample
+from engine.scheduler.step import Outcome, Sample
 
 PAGE, VOCABULARY = 4, 50
 FINGERPRINT = Fingerprint("weights", "config", "tokenizer", "float32", PAGE, "layout")

@@ -1,7 +1,7 @@
 """A request as its client sees it, and the judge of all that happens to it."""
 
 from kvtransfer.protocol import Limits
-from loadbalancer.dispatcher import MAX_ATTEMPTS, PROGRESS_TOKENS
+from loadbalancer.dispatch.dispatcher import MAX_ATTEMPTS, PROGRESS_TOKENS
 from tests.simulator.model import DIGEST, Truth, score
 
 

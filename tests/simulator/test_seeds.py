@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.pages import PagePool
+from engine.cache.pool import PagePool
 from kvtransfer import holds
 from kvtransfer.protocol import Closed
 from tests.simulator import balancer, model, worker
@@ -109,7 +109,7 @@ def test_the_command_names_a_failing_seed_and_replays_it(monkeypatch, capsys):
 
 
 def test_its_timers_are_those_of_the_real_processes():
-    from engine import loop
+    from engine.worker import loop
     from loadbalancer import cluster
 
     for simulated, real in ((worker, loop), (balancer, cluster)):

@@ -1,4 +1,4 @@
-"""A worker process: a real core, and what engine/loop.py and engine/sources.py do around it."""
+"""A worker process: a real core, and what engine/worker/loop.py and engine/worker/sources.py do around it."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from common.messages import Flush, Holding, Peer, Status, Submit, WorkerInfo
 from decode.role import DecodeRole
-from engine.actions import Compile, Entered
-from engine.clients import Tell
-from engine.core import Core
-from engine.intake import Identity
-from engine.roster import Capacity
-from engine.step import Outcome
+from engine.scheduler.actions import Compile, Entered
+from engine.scheduler.clients import Tell
+from engine.scheduler.core import Core
+from engine.scheduler.intake import Identity
+from engine.scheduler.roster import Capacity
+from engine.scheduler.step import Outcome
 from kvtransfer.holds import Expose, Reply
 from kvtransfer.protocol import Borrow, Claim, Closed, Offer, Release
 from kvtransfer.pulls import Ask, Corrupted, Read

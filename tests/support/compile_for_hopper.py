@@ -15,14 +15,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.batch import Batch
+from engine.cache.layout import KVLayout
+from engine.kernels.batch import Batch
 from engine.kernels.matrix import FP8, Matrix
-from engine.kernels.triton_set import TritonKernels
-from engine.layout import KVLayout
+from engine.kernels.triton.kernel_set import TritonKernels
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
 from engine.models.weights import SeededWeights
-from engine.step import Span
+from engine.scheduler.step import Span
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
 
 # Tensors there have no contents, so a step fails if it reads any on the host, as a graph's capture would.

@@ -6,8 +6,8 @@ SLOW, STUCK = 491, 492
 SLOW_S = 7
 
 if __name__ == "__main__":
-    from engine.runner import Runner
-    from kvbaton.cli import main
+    from engine.runner.runner import Runner
+    from kvbaton.cli.main import main
 
     def run(self, spans, ahead=None, real=Runner.run):
         first = {span.tokens[0] for span in spans if span.start == 0}

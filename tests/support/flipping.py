@@ -27,7 +27,7 @@ class _Flipping(forked._Command):
         self._folder = folder
 
     def run(self):
-        from engine import mover
+        from engine.worker import mover
 
         def open_transport(settings, rank, buffer, *others, real=mover.open_transport):
             transport = real(settings, rank, buffer, *others)

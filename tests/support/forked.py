@@ -14,11 +14,11 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         __name__,
-        "kvbaton.cli",
-        "kvbaton.node",
-        "engine.worker",
-        "engine.parallel.follower",
-        "loadbalancer.app",
+        "kvbaton.cli.main",
+        "kvbaton.launch.node",
+        "engine.worker.leader",
+        "engine.worker.follower",
+        "loadbalancer.http.app",
         "transformers.models.auto.tokenization_auto",
     ]
 )
@@ -32,7 +32,7 @@ class _Command(_context.Process):
         self._arguments, self._log = arguments, log
 
     def run(self):
-        from kvbaton import cli
+        from kvbaton.cli import main as cli
 
         for stream in (1, 2):
             os.dup2(os.open(self._log, os.O_WRONLY | os.O_APPEND), stream)

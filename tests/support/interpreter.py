@@ -5,14 +5,14 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from engine.kernels import triton_set
+from engine.kernels.triton import kernel_set
 
 TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
 
 
 def prepare(monkeypatch, programs=12):
     # Each program costs milliseconds, and most of a short context's 32 parts are empty.
-    monkeypatch.setattr(triton_set, "BUSY_PROGRAMS", programs)
+    monkeypatch.setattr(kernel_set, "BUSY_PROGRAMS", programs)
     # Its own rounding to FP8 loses the carry into the exponent, so that 1.97 becomes 1. A GPU's does not.
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
 

@@ -12,17 +12,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.messages import Sampling
+from engine.cache.layout import KVLayout
 from engine.kernels.choose import choose_kernels
 from engine.kernels.matrix import FP8
-from engine.layout import KVLayout
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.models.kv_scales import choose_scales
 from engine.models.reader import Reader
 from engine.models.weights import Checkpoint
 from engine.parallel.shard import Shard
-from engine.runner import Runner, allocate_pool
-from engine.step import Draw, Span
+from engine.runner.runner import Runner, allocate_pool
+from engine.scheduler.step import Draw, Span
 
 TINY = {
     "vocab_size": 503,

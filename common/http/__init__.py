@@ -1,0 +1,1 @@
+"""The HTTP server that load balancers and workers both run."""

@@ -1,0 +1,43 @@
+"""How many pages the pool gets."""
+
+from typing import NamedTuple
+
+from common.errors import UserError
+from common.settings import WorkerSettings
+from engine.cache.layout import KVLayout
+
+GIB = 1 << 30
+DEFAULT_FRACTION = {"cuda": 0.85, "cpu": 0.8}
+DEFAULT_CPU_POOL = 2 * GIB  # the prefix cache fills any pool in time, and a laptop has other work
+
+
+class Memory(NamedTuple):
+    device: str
+    total: int
+    weights: int
+
+
+def pool_pages(settings: WorkerSettings, layout: KVLayout, memory: Memory, context: int) -> int:
+    fraction = settings.mem_fraction_static or DEFAULT_FRACTION[memory.device]
+    # Each rank has a GPU of its own, but a node's ranks share its host memory.
+    sharers = settings.workers_per_device * (len(settings.local_ranks) if memory.device == "cpu" else 1)
+    share = int(memory.total * fraction / sharers)
+    fits = (share - memory.weights) // layout.page_bytes
+    wanted = -(-(settings.kv_cache_tokens or 1) // layout.page_size)
+    if wanted > fits:
+        sharing = f", shared by {sharers} processes" if sharers > 1 else ""
+        cure = f"Lower --kv-cache-tokens to {fits * layout.page_size}" if fits > 0 else "Use a smaller model"
+        raise UserError(
+            f"too little memory: the weights need {size(memory.weights)} and the KV pool "
+            f"{size(wanted * layout.page_bytes)}, but this worker may use {size(share)} "
+            f"({fraction:g} of {size(memory.total)}{sharing}). {cure}, or raise --mem-fraction-static."
+        )
+    if settings.kv_cache_tokens:
+        return wanted
+    if memory.device == "cpu" and not settings.mem_fraction_static:
+        return min(fits, max(DEFAULT_CPU_POOL // layout.page_bytes, -(-context // layout.page_size)))
+    return min(fits, 2**31 // layout.page_size - 1)  # kernels number token slots in 32 bits
+
+
+def size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / (1 << 20):.1f} MiB"

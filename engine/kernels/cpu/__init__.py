@@ -1,0 +1,171 @@
+"""The C kernels of csrc/. Arguments follow the structs in csrc/kernels.h, field by field."""
+
+import importlib
+import importlib.util
+import math
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.batch import Batch
+from engine.kernels.checksum import as_words
+from engine.kernels.matrix import FP8, Matrix
+from engine.kernels.memory import HUGE_PAGE, host_memory
+
+INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16"]
+DTYPES = (torch.float32, torch.bfloat16)
+FORMATS = (*DTYPES, torch.int8)  # as csrc/tile.h numbers them
+ARENA_BYTES = 128 * HUGE_PAGE
+
+
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor runs, slowest first."""
+    if not _is_built("portable"):
+        return []
+    return [name for name in INSTRUCTION_SETS[: _module("portable").levels()] if _is_built(name)]
+
+
+def _module_name(instruction_set: str) -> str:
+    return f"engine.kernels.cpu._{instruction_set.replace('-', '_')}"
+
+
+def _is_built(instruction_set: str) -> bool:
+    return importlib.util.find_spec(_module_name(instruction_set)) is not None
+
+
+def _module(instruction_set: str) -> ModuleType:
+    return importlib.import_module(_module_name(instruction_set))
+
+
+class Panels(NamedTuple):
+    data: Tensor  # [matrix][panel][step][output in the panel][input in the step]
+    scales: Tensor | None  # [matrix][output]
+    matrices: int
+    outputs: int
+    fields: tuple[int, ...]  # its part of a `Linear`
+
+
+class CpuKernels:
+    keeps_fp8 = False  # no processor that these are built for can convert it quickly
+
+    def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
+        self.name = f"cpu-{instruction_set}"
+        self._c = _module(instruction_set)
+        self.threaded = bool(self._c.THREADED)
+        self._threads, self._bf16, self._dtype = threads, dtype == torch.bfloat16, dtype
+        self._arena = torch.empty(0, dtype=torch.uint8)
+
+    def pack(self, weight: Matrix) -> Panels:
+        *stack, outputs, inputs = weight.values.shape
+        dtype = self._dtype if weight.values.dtype == FP8 else weight.values.dtype
+        matrices, width, padding = math.prod(stack), self._c.PANEL, -outputs % self._c.PANEL
+        # As one integer, a step moves in one piece.
+        step, per_step = (torch.int8, 1) if dtype == torch.int8 else (torch.int32, 4 // dtype.itemsize)
+        data = self._allocate(matrices * (outputs + padding) * inputs * dtype.itemsize).view(step)
+        data = data.view(matrices, -1, inputs // per_step, width)
+        for index, panels in enumerate(data):
+            matrix = weight.at(index) if stack else weight
+            values = matrix.values if dtype == torch.int8 else matrix.dense(dtype)
+            values = functional.pad(values, (0, 0, 0, padding)) if padding else values
+            panels.copy_(values.view(step).view(-1, width, inputs // per_step).transpose(1, 2))
+        scales = None
+        if dtype == torch.int8 and weight.scales is not None:
+            scales = functional.pad(weight.scales.view(matrices, outputs), (0, padding))
+        addresses = data.data_ptr(), 0 if scales is None else scales.data_ptr()
+        fields = *addresses, FORMATS.index(dtype), matrices, inputs, outputs
+        return Panels(data.view(dtype).unflatten(3, (width, per_step)), scales, matrices, outputs, fields)
+
+    def _allocate(self, size: int) -> Tensor:
+        """Weights lie end to end in huge pages, since a decode step streams through them all."""
+        if size > len(self._arena):
+            self._arena = host_memory(max(size, ARENA_BYTES))
+        block, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        return block
+
+    def embed(self, tokens: Tensor, weight: Panels, dtype: torch.dtype) -> Tensor:
+        rows = weight.data[0][tokens // self._c.PANEL, :, tokens % self._c.PANEL].flatten(1)
+        rows = rows if weight.scales is None else rows * weight.scales[0, tokens, None]
+        return rows.to(dtype).contiguous()
+
+    def linear(self, x: Tensor, weight: Panels, out_dtype: torch.dtype) -> Tensor:
+        rows = x.shape[0]
+        out = torch.empty(rows, weight.matrices * weight.outputs, dtype=out_dtype)
+        self._c.linear(
+            self._threads, self._bf16, *weight.fields, x.data_ptr(), out.data_ptr(),
+            out_dtype is torch.bfloat16, rows * weight.matrices, 0, 1,
+        )  # fmt: skip
+        return out
+
+    def experts(self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, shares: Tensor) -> Tensor:
+        rows, count = chosen.shape
+        parts = self._routed(self.silu_mul(self._routed(x, gate_up, chosen)), down, chosen)
+        out = torch.empty_like(x)
+        self._c.mix(
+            self._threads, self._bf16, parts.data_ptr(), shares.data_ptr(), out.data_ptr(),
+            rows, count, down.outputs,
+        )  # fmt: skip
+        return out
+
+    def _routed(self, x: Tensor, weight: Panels, chosen: Tensor) -> Tensor:
+        """One row for each choice. `x` has one for each token, or for each choice."""
+        rows = chosen.numel()
+        out = torch.empty(rows, weight.outputs, dtype=self._dtype)
+        self._c.linear(
+            self._threads, self._bf16, *weight.fields, x.data_ptr(), out.data_ptr(),
+            self._bf16, rows, chosen.data_ptr(), rows // x.shape[0],
+        )  # fmt: skip
+        return out
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out = torch.empty_like(residual)
+        self._c.add_norm(
+            self._threads, self._bf16, 0 if x is None else x.data_ptr(), residual.data_ptr(),
+            weight.data_ptr(), out.data_ptr(), *residual.shape, float(epsilon),
+        )  # fmt: skip
+        return out
+
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        self._c.norm_heads(
+            self._threads,
+            self._bf16,
+            x.data_ptr(),
+            weight.data_ptr(),
+            *x.shape,
+            *weight.shape,
+            float(epsilon),
+        )
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        out = torch.empty(rows, both // 2, dtype=self._dtype)
+        self._c.silu_mul(self._threads, self._bf16, gate_up.data_ptr(), out.data_ptr(), rows, both // 2)
+        return out
+
+    def attention(
+        self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
+    ) -> Tensor:
+        _, kv_heads, layers, planes, page_size, dim = pool.shape
+        (rows, width), rotated, item = qkv.shape, rotation.shape[1], pool.itemsize
+        heads, value_dim = width // dim - planes * kv_heads, dim if planes == 2 else dim - rotated
+        layer_bytes = planes * page_size * dim * item
+        out = torch.empty(rows, heads * value_dim, dtype=self._dtype)
+        self._c.attention(
+            self._threads, self._bf16, qkv.data_ptr(), out.data_ptr(), pool.data_ptr() + layer * layer_bytes,
+            item == 1, kv_heads * layers * layer_bytes, layers * layer_bytes, page_size, planes,
+            rotation.data_ptr(), batch.slots.data_ptr(), batch.starts.data_ptr(), batch.lengths.data_ptr(),
+            batch.table_starts.data_ptr(), batch.table.data_ptr(),
+            batch.lengths.shape[0], heads, kv_heads, dim, value_dim, rotated, window, float(scale),
+        )  # fmt: skip
+        return out
+
+    def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
+        words, pages = as_words(pool).flatten(2), pages.contiguous()
+        out = torch.empty(len(pages), words.shape[1], dtype=torch.int64)
+        self._c.checksum(
+            self._threads, words.data_ptr(), pages.data_ptr(), out.data_ptr(),
+            len(pages), first_head, *words.shape[1:], words.itemsize,
+        )  # fmt: skip
+        return out

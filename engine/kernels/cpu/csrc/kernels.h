@@ -1,0 +1,79 @@
+// The kernels. Every field is 64 bits wide, so that module.c can fill a struct from Python's
+// arguments in order. All arrays are contiguous. A kernel returns nonzero if it ran out of memory.
+#pragma once
+#include "vector.h"
+
+typedef struct {
+    i64 threads, bf16;
+    const char *panels;   // a stack of matrices, each packed as tile.h describes
+    const float *scales;  // [matrix][outputs, padded to whole panels], or NULL
+    i64 format, matrices, inputs, outputs;
+    const char *x;  // [rows / fan][inputs]
+    char *out;      // [rows][outputs]
+    i64 out_bf16, rows;
+    const i64 *chosen;  // each row's matrix; with NULL the rows take turns
+    i64 fan;            // how many neighbouring rows of `out` share one of `x`
+} Linear;
+
+typedef struct {
+    i64 threads, bf16;
+    const char *x;   // [rows][width], or NULL
+    char *residual;  // x is added to it in place
+    const char *weight;
+    char *out;
+    i64 rows, width;
+    double epsilon;
+} AddNorm;
+
+typedef struct {
+    i64 threads, bf16;
+    char *x;             // [rows][width], whose first heads are normalised in place
+    const char *weight;  // [heads][dim]
+    i64 rows, width, heads, dim;
+    double epsilon;
+} NormHeads;
+
+typedef struct {
+    i64 threads, bf16;
+    const char *gate_up;  // [rows][gate | up]
+    char *out;            // [rows][width]
+    i64 rows, width;
+} SiluMul;
+
+typedef struct {
+    i64 threads, bf16;
+    const char *parts;    // [rows][count][width]
+    const float *shares;  // [rows][count]
+    char *out;            // [rows][width]
+    i64 rows, count, width;
+} Mix;
+
+typedef struct {
+    i64 threads, bf16;
+    char *qkv;   // [token][query heads | key heads | value heads][dim]; rotated in place
+    char *out;   // [token][heads][value_dim]
+    char *pool;  // this layer's keys in page 0, head 0
+    i64 fp8, page_bytes, head_bytes, page_size;
+    i64 planes;             // 2 if values follow the keys; 1 if a value is the start of its key
+    const float *rotation;  // [token][cosines | sines], for the last `rotated` items of a head
+    const int32_t *slots, *starts, *lengths, *table_starts, *table;  // as in engine/kernels/batch.py
+    i64 sequences, heads, kv_heads, dim, value_dim, rotated;
+    i64 window;  // the most keys that a query sees, or 0
+    double scale;
+} Attention;
+
+typedef struct {
+    i64 threads;
+    const char *pool;  // [page][heads][words]
+    const i64 *pages;  // [count]
+    uint64_t *out;     // [count][heads]
+    i64 count, first_head, heads, words, word_bytes;
+} Checksum;
+
+int linear(const Linear *);
+int add_norm(const AddNorm *);
+int norm_heads(const NormHeads *);
+int silu_mul(const SiluMul *);
+int mix(const Mix *);
+int attention(const Attention *);
+int checksum(const Checksum *);

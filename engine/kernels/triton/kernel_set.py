@@ -1,0 +1,171 @@
+"""The CUDA kernel set: cuBLAS for plain matrix products, and Triton for all else."""
+
+import math
+import os
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engine.kernels.batch import Batch
+from engine.kernels.checksum import as_words
+from engine.kernels.matrix import Matrix
+from engine.kernels.reference import TorchKernels
+from engine.kernels.triton import attention, checksum, matmul, rowwise
+
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 would stop fusing multiply and add
+
+MAX_SPLITS = 32
+BUSY_PROGRAMS = 528  # four for each of an H100's multiprocessors
+ROW_BLOCK = 1024
+FEW_ROWS = 32  # for each matrix; up to here a GEMM only waits for memory
+
+
+class TritonKernels(TorchKernels):
+    """Nothing here reads a tensor's contents on the host, so a CUDA graph can capture it all."""
+
+    name = "triton"
+
+    def __init__(self, deterministic: bool = False) -> None:
+        """`deterministic` gives up all that suits a sum's order to the batch: cuBLAS, tiles and splits."""
+        self._deterministic = deterministic
+
+    def linear(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
+        if weight.scales is None:
+            if weight.values.dim() == 2 and not self._deterministic:
+                return super().linear(x, weight, out_dtype)
+            x = x.to(weight.values.dtype)
+        out = x.new_empty(len(x), weight.values.shape[:-1].numel(), dtype=out_dtype)
+        self._matmul(x, weight, out)
+        return out
+
+    def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
+        (tokens, count), (experts, width, inner_width) = chosen.shape, down.values.shape
+        rows = tokens * count
+        order, bounds = x.new_empty(rows, dtype=torch.int32), x.new_empty(experts, 2, dtype=torch.int32)
+        inner, parts, out = x.new_empty(rows, inner_width), x.new_empty(rows, width), torch.empty_like(x)
+        matmul.sort_rows[(experts,)](chosen, order, bounds, rows, BLOCK=ROW_BLOCK)
+        self._matmul(x, gate_up, inner, order, bounds, gated=True)
+        self._matmul(inner, down, parts, order, bounds)
+        rowwise.mix[tokens, cdiv(width, ROW_BLOCK)](
+            parts, shares, out, COUNT=count, WIDTH=width, BLOCK=ROW_BLOCK
+        )
+        return out
+
+    def _matmul(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        out: Tensor,
+        order: Tensor | None = None,
+        bounds: Tensor | None = None,
+        *,
+        gated: bool = False,
+    ) -> None:
+        *stack, outputs, inputs = weight.values.shape
+        matrices, rows, routed = math.prod(stack), len(out), order is not None
+        if self._deterministic or x.itemsize > 2:
+            block_rows, block_out, block_in, warps, stages = 64, 64, 128 // x.itemsize, 4, 3
+        elif rows <= FEW_ROWS * (matrices if routed else 1):
+            block_rows, block_out, block_in, warps, stages = 16, 32, 128, 4, 5
+        else:
+            block_rows, block_out, block_in, warps, stages = 128, 128, 64, 8, 3
+        if weight.group and weight.group % 16 == 0:
+            block_in = math.gcd(block_in, weight.group)
+        # Each expert in use may leave one tile partly empty.
+        tiles = rows // block_rows + min(matrices, rows) if routed else cdiv(rows, block_rows)
+        matmul.matmul[cdiv(outputs, block_out), tiles, 1 if routed else matrices](
+            x, weight.values, weight.scales, out, order, bounds, rows,
+            MATRICES=matrices, OUTPUTS=outputs, INPUTS=inputs, GROUP=weight.group, FAN=rows // len(x),
+            GATED=gated, BLOCK_MATRICES=next_power_of_2(matrices),
+            BLOCK_ROWS=block_rows, BLOCK_OUT=block_out, BLOCK_IN=block_in,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = residual.shape
+        out, block = torch.empty_like(residual), next_power_of_2(width)
+        rowwise.add_norm[(rows,)](
+            residual if x is None else x, residual, weight, out, epsilon,
+            ADD=x is not None, WIDTH=width, BLOCK=block, num_warps=min(16, max(1, block // 512)),
+        )  # fmt: skip
+        return out
+
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        heads, dim = weight.shape
+        block_heads = cdiv(ROW_BLOCK, next_power_of_2(dim))
+        rowwise.norm_heads[len(x), cdiv(heads, block_heads)](
+            x, weight, epsilon, WIDTH=x.shape[1], HEADS=heads, DIM=dim,
+            BLOCK_HEADS=block_heads, BLOCK_DIM=next_power_of_2(dim),
+        )  # fmt: skip
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+        out = gate_up.new_empty(rows, width)
+        rowwise.silu_mul[rows, cdiv(width, ROW_BLOCK)](gate_up, out, WIDTH=width, BLOCK=ROW_BLOCK)
+        return out
+
+    def attention(
+        self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
+    ) -> Tensor:
+        _, kv_heads, _, planes, page_size, width = pool.shape
+        tokens, heads = qkv.shape[0], qkv.shape[1] // width - planes * kv_heads
+        group, cache, tail = heads // kv_heads, pool[:, :, layer], 0 if planes == 2 else rotation.shape[1]
+        dim, block_dim = width - tail, max(16, next_power_of_2(width - tail))
+        shape = {
+            "GROUP": group,
+            "KV_HEADS": kv_heads,
+            "DIM": dim,
+            "TAIL": tail,
+            "PAGE_SIZE": page_size,
+            "HEAD_STRIDE": pool.stride(1),
+            "BLOCK_DIM": block_dim,
+        }
+        block_group, block_half = next_power_of_2(group), next_power_of_2(rotation.shape[1] // 2)
+        attention.rotate_and_cache[tokens, kv_heads](
+            qkv, cache, rotation, batch.slots, **shape,
+            BLOCK_GROUP=block_group, BLOCK_HALF=block_half, num_warps=cdiv(block_group * block_half, 1024),
+        )  # fmt: skip
+
+        out = qkv.new_empty(tokens, heads * dim)
+        tables = batch.starts, batch.lengths, batch.table_starts, batch.table
+        scale *= math.log2(math.e)
+        # Blocks shrink with wider rows, to stay within 99 KiB of shared memory: the least of any recent GPU.
+        narrow = qkv.itemsize == 2 and block_dim <= 128
+        most_rows = 128 if narrow else 32 if qkv.itemsize * block_dim <= 1024 else 16
+        shape |= {
+            "WINDOW": window,
+            "BLOCK_KEYS": 64 if narrow else 32 if qkv.itemsize == 2 else 16,
+            "BLOCK_TAIL": max(16, next_power_of_2(tail)),
+            "num_stages": 2,
+        }
+        if singles := 0 if self._deterministic else batch.singles:
+            block_rows = min(most_rows, max(16, block_group))
+            blocks = cdiv(group, block_rows)
+            # A few sequences would leave most of the GPU idle, so each context is split among programs.
+            splits = min(MAX_SPLITS, cdiv(BUSY_PROGRAMS, singles * kv_heads * blocks))
+            parts = qkv.new_empty(singles * heads, splits, dim, dtype=torch.float32)
+            log_totals = parts.new_empty(singles * heads, splits)
+            attention.attend[splits * blocks, kv_heads, singles](
+                qkv, cache, parts, log_totals, *tables, 0, splits, scale,
+                **shape, SPLIT=True, BLOCK_ROWS=block_rows, num_warps=4 if block_dim <= 128 else 8,
+            )  # fmt: skip
+            attention.merge[(singles * heads,)](
+                parts, log_totals, out, splits, DIM=dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_dim
+            )
+        if chunks := batch.lengths.shape[0] - singles:
+            attention.attend[cdiv(batch.longest * group, most_rows), kv_heads, chunks](
+                qkv, cache, out, out, *tables, singles, 1, scale,
+                **shape, SPLIT=False, BLOCK_ROWS=most_rows, num_warps=8,
+            )  # fmt: skip
+        return out
+
+    def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
+        words = as_words(pool)
+        _, heads, layers, count = words.shape
+        parts = pages.new_empty(len(pages), heads, layers)
+        checksum.checksum_layers[len(pages), heads * layers](
+            words, pages.contiguous(), parts, first_head,
+            HEADS=heads, LAYERS=layers, WORDS=count, BLOCK=min(ROW_BLOCK, next_power_of_2(count)),
+        )  # fmt: skip
+        return parts.sum(2)

@@ -1,0 +1,1 @@
+"""Loads a model, and runs steps on the device."""

@@ -1,0 +1,58 @@
+"""The checksums of pages: made in the step that fills them, and made again where they land."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.telemetry.timeline import trace
+from engine.kernels.interface import Kernels
+from engine.kernels.memory import upload
+from engine.parallel.shard import Shard
+
+MODULUS = 1 << 64
+
+
+def own_part(kernels: Kernels[Any], pool: Tensor, pages: list[int], shard: Shard, kv_heads: int) -> Tensor:
+    """This rank's part of each page's checksum, as [page][head]."""
+    started, numbers = monotonic(), upload(torch.tensor(pages, dtype=torch.int64), pool.device)
+    sums = kernels.checksum(pool, numbers, shard.kv_heads(kv_heads).start)
+    trace("checksum", started, pages=len(pages))  # on a GPU, only its launch
+    return sums
+
+
+def copies_of_a_head(ranks: int, kv_heads: int) -> int:
+    """Neighbouring ranks have them, so rank r has copy r modulo this."""
+    return max(1, ranks // kv_heads)
+
+
+def join(parts: list[list[int]], kv_heads: int) -> list[list[int]]:
+    """From each rank's part of each page, to the pages' checksums by each copy of the heads."""
+    copies = copies_of_a_head(len(parts), kv_heads)
+    return [
+        [sum(page) % MODULUS for page in zip(*parts[copy::copies], strict=True)] for copy in range(copies)
+    ]
+
+
+class Checker:
+    """It has a thread of its own, and on a GPU a stream, so that a check never waits behind a step."""
+
+    def __init__(self, kernels: Kernels[Any], pool: Tensor, shard: Shard, kv_heads: int) -> None:
+        self._kernels, self._pool, self._shard, self._kv_heads = kernels, pool, shard, kv_heads
+        self._thread = ThreadPoolExecutor(1, "checksum", self._prepare)
+
+    async def parts(self, pages: list[int]) -> list[int]:
+        return await asyncio.wrap_future(self._thread.submit(self._parts, pages))
+
+    def _prepare(self) -> None:
+        if self._pool.is_cuda:
+            torch.cuda.set_device(self._pool.device)
+            torch.cuda.set_stream(torch.cuda.Stream(self._pool.device, priority=-1))
+
+    @torch.inference_mode()
+    def _parts(self, pages: list[int]) -> list[int]:
+        heads = own_part(self._kernels, self._pool, pages, self._shard, self._kv_heads).tolist()
+        return [sum(page) % MODULUS for page in heads]

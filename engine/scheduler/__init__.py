@@ -1,0 +1,1 @@
+"""A worker's decisions: sequences, queues and steps. No I/O, clock or tensors."""

@@ -1,0 +1,78 @@
+"""The load balancers that a worker serves, and what each is owed. No I/O."""
+
+from typing import NamedTuple
+
+from common.hashing import short_name
+from common.messages import FromWorker, Holding, Pace, Ping, RoleName, ToWorker
+from engine.cache.pool import PagePool
+
+CLIENT_SILENCE_S = 10.0
+NAMES_AT_ONCE = 1 << 14  # so that a large pool's pages do not hold up a load balancer's streams
+
+
+class Tell(NamedTuple):
+    """A message for a load balancer."""
+
+    link: bytes
+    message: FromWorker
+
+
+class Clients:
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self.heard: dict[bytes, float] = {}  # when, last
+        self.keeping: set[bytes] = set()  # those that may yet send work
+        self.needing_holds: set[bytes] = set()
+        self._indexing: dict[bytes, None] = {}  # those that are told of its pages
+        self._candidates: dict[bytes, str] = {}
+        self._paces: dict[bytes, Pace] = {}
+
+    @property
+    def pace(self) -> Pace | None:
+        """The strictest, since all their streams share each step."""
+        return min(self._paces.values(), key=lambda pace: pace.pause, default=None)
+
+    @property
+    def decider(self) -> str:
+        """Workers that hear the same load balancers name the same one."""
+        return min(self._candidates.values(), default="")
+
+    def hear(self, link: bytes, message: ToWorker, role: RoleName, now: float) -> None:
+        self.heard[link] = now
+        self.keeping.add(link)
+        if isinstance(message, Ping):
+            if message.done_with == role:  # else it is a late word on a role that has changed since
+                self.keeping.remove(link)
+            (self.needing_holds.add if message.needs_holds else self.needing_holds.discard)(link)
+            if message.candidate:
+                self._candidates[link] = message.candidate
+            if message.pace:
+                self._paces[link] = message.pace
+
+    def forget(self, link: bytes) -> None:
+        self.keeping.discard(link)
+        self.needing_holds.discard(link)
+        for each in (self.heard, self._indexing, self._candidates, self._paces):
+            each.pop(link, None)
+
+    def silent(self, now: float) -> list[bytes]:
+        return [link for link, heard in self.heard.items() if now - heard > CLIENT_SILENCE_S]
+
+    def publish(self) -> list[Tell]:
+        """What the cache has gained and lost since the last time."""
+        changes = self._pool.take_changes()
+        if not (changes and self._indexing):
+            return []
+        added = [short_name(name) for name, held in changes.items() if held]
+        news = Holding(added, [short_name(name) for name, held in changes.items() if not held])
+        return [Tell(link, news) for link in self._indexing]
+
+    def subscribe(self, link: bytes) -> list[Tell]:
+        """One that is new, or was forgotten, first hears of every page."""
+        tells = self.publish()
+        if link not in self._indexing:
+            self._indexing[link] = None
+            names = list(map(short_name, self._pool.names))
+            for at in range(0, len(names) or 1, NAMES_AT_ONCE):
+                tells.append(Tell(link, Holding(names[at : at + NAMES_AT_ONCE], [], anew=not at)))
+        return tells

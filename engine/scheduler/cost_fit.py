@@ -1,0 +1,87 @@
+"""Fits a worker's costs to the steps and pulls that it times."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.costs import Costs, Shape, attention_pairs
+from engine.scheduler.step import Span
+
+MEMORY = 16  # samples of one size, after which older ones fade
+OUTLIER = 4.0  # times the usual: the process was paused, or a kernel compiled
+LEAST = 1e-15  # the price of a term that is lost in the noise; zero means that it was never timed
+RIDGE = 1e-5  # shares the time among terms that the samples cannot tell apart
+
+
+def shape_of(spans: Iterable[Span]) -> Shape:
+    tokens = pairs = streams = context = 0
+    for span in spans:
+        if (count := len(span.tokens)) == 1:
+            streams, context = streams + 1, context + span.start + 1
+        else:
+            tokens, pairs = tokens + count, pairs + attention_pairs(span.start, span.end)
+    return Shape(tokens, pairs, streams, context)
+
+
+class _Fit:
+    """Seconds as a constant, and a sum of amounts at a price each.
+
+    It keeps one mean for each order of size, so a million small steps do not drown a few large ones.
+    """
+
+    def __init__(self, terms: int) -> None:
+        self._sizes: dict[tuple[int, ...], tuple[int, list[float]]] = {}
+        self._prices: list[float] = [0.0] * (terms + 1)
+        self._stale = False
+
+    def add(self, amounts: Sequence[int], seconds: float) -> None:
+        size = tuple(amount.bit_length() for amount in amounts)
+        count, means = self._sizes.get(size) or (0, [*amounts, seconds])
+        if seconds < means[-1] / OUTLIER and count == 1:  # the first was the outlier
+            count = 0
+        count, sample = min(count + 1, MEMORY), [*amounts, min(seconds, OUTLIER * means[-1])]
+        self._sizes[size] = count, [old + (new - old) / count for old, new in zip(means, sample, strict=True)]
+        self._stale = True
+
+    def prices(self) -> list[float]:
+        """The least relative error, with no price under zero."""
+        if not self._stale:
+            return self._prices
+        weights = np.sqrt([count for count, _ in self._sizes.values()])
+        table = np.array([[1.0, *means] for _, means in self._sizes.values()])
+        amounts, seconds = table[:, :-1], np.maximum(table[:, -1], 1e-9)
+        # Errors relative to the times themselves resist outliers, but favour the quick samples. So fit
+        # again, relative to what that first fit expects.
+        expected = amounts @ _solve(amounts * (weights / seconds)[:, None], weights)
+        targets = weights * np.minimum(seconds / expected, OUTLIER / 2)
+        prices = _solve(amounts * (weights / expected)[:, None], targets)
+        self._prices, self._stale = [min(float(each), 3600) for each in prices], False
+        return self._prices
+
+
+def _solve(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Least squares, without the terms that would come out under zero."""
+    scales = np.linalg.norm(rows, axis=0)
+    prices, kept = np.where(scales > 0, LEAST, 0.0), np.flatnonzero(scales)
+    while True:
+        scaled = rows[:, kept] / scales[kept]
+        found = np.linalg.solve(scaled.T @ scaled + RIDGE * np.eye(len(kept)), scaled.T @ targets)
+        if found.min() >= 0:
+            prices[kept] += found / scales[kept]
+            return prices
+        kept = np.delete(kept, found.argmin())
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._steps, self._pulls = _Fit(len(Shape._fields)), _Fit(1)
+
+    def stepped(self, shape: Shape, seconds: float) -> None:
+        self._steps.add(shape, seconds)
+
+    def pulled(self, tokens: int, seconds: float) -> None:
+        self._pulls.add([tokens], seconds)
+
+    def costs(self) -> Costs:
+        return Costs(*self._steps.prices(), *self._pulls.prices())

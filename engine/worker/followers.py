@@ -1,0 +1,141 @@
+"""Rank 0's view of the other ranks. With none, all of this does nothing."""
+
+import asyncio
+import logging
+import signal
+import socket
+
+from common.errors import UserError
+from common.host import network
+from common.links import Listener
+from common.serving import race
+from common.settings import WorkerSettings
+from engine.parallel.group import Meeting
+from engine.worker.rank_messages import (
+    ASSEMBLE_S,
+    FROZEN_AFTER_S,
+    Bye,
+    Drain,
+    Fetch,
+    Fetched,
+    Hello,
+    Probe,
+    Ready,
+    ToFollower,
+    ToLeader,
+    Welcome,
+)
+
+log = logging.getLogger(__name__)
+
+PROBE_EVERY_S = 0.25
+FAREWELL_S = 0.2
+
+
+def check_alike(arithmetic: str, others: list[Ready]) -> None:
+    """For ranks that compute copies of a KV head. Those have one checksum, so their bits must agree."""
+    for rank, other in enumerate(others, 1):
+        if other.arithmetic != arithmetic:
+            raise UserError(
+                f"rank {rank} runs {other.arithmetic} and rank 0 {arithmetic}, so their copies of a KV head "
+                "would differ. Use nodes of one kind, or give them all the same --kernels."
+            )
+
+
+class Followers:
+    def __init__(self, settings: WorkerSettings, listener: socket.socket | None) -> None:
+        self._settings, self.count = settings, settings.tp - 1
+        self._listener = listener and Listener(listener, ToLeader, settings.cluster_secret, FROZEN_AFTER_S)
+        self._ranks: dict[bytes, int] = {}  # by link
+        self._hellos: asyncio.Queue[tuple[bytes, Hello]] = asyncio.Queue()
+        self._ready: asyncio.Queue[tuple[int, Ready]] = asyncio.Queue()
+        self._fetches: dict[int, asyncio.Queue[tuple[int, Fetched]]] = {}
+        self._met = False
+
+    async def watch(self) -> None:
+        """Raises UserError once a rank is gone."""
+        if self._listener:
+            await race(self._listener.serve(self._deliver), self._probe())
+        await asyncio.Event().wait()
+
+    async def assemble(self, host: str, terms: dict[str, str]) -> Meeting:
+        if self._settings.nnodes > 1:
+            log.info("waiting for the other nodes")
+        try:
+            async with asyncio.timeout(ASSEMBLE_S):
+                while len(self._ranks) < self.count:
+                    self._admit(*await self._hellos.get(), terms)
+        except TimeoutError:
+            absent = sorted(set(range(1, self.count + 1)) - set(self._ranks.values()))
+            raise UserError(
+                f"ranks {absent} did not join within {ASSEMBLE_S:g} s. "
+                "Check --dist-init-addr, --node-rank and --cluster-secret on the other nodes."
+            ) from None
+        self._met = True
+        store = network.listen(
+            self._settings.host if self._settings.nnodes > 1 else network.LOOPBACK, 0, "--host"
+        )
+        self.tell(Welcome(network.port_of(store)))
+        return Meeting.of(self._settings, 0, host, network.port_of(store), store)
+
+    async def ready(self) -> list[Ready]:
+        """By rank."""
+        return [ready for _, ready in sorted([await self._ready.get() for _ in range(self.count)])]
+
+    def tell(self, message: ToFollower) -> None:
+        if self._listener:
+            for link in self._ranks:
+                self._listener.send(link, message)
+
+    async def fetch(self, fetch: Fetch) -> list[Fetched]:
+        """By rank."""
+        replies = self._fetches[fetch.id] = asyncio.Queue[tuple[int, Fetched]]()
+        self.tell(fetch)
+        fetched = dict([await replies.get() for _ in range(self.count)])
+        del self._fetches[fetch.id]
+        return [fetched[rank] for rank in sorted(fetched)]
+
+    async def dismiss(self, error: str | None) -> None:
+        if self._ranks:
+            self.tell(Bye(error))
+            await asyncio.sleep(FAREWELL_S)
+
+    def _admit(self, link: bytes, hello: Hello, terms: dict[str, str]) -> None:
+        self._drop_the_dead()
+        taken = hello.rank in self._ranks.values() or not 0 < hello.rank <= self.count
+        self._ranks[link] = hello.rank  # first, so that it hears why the group ends
+        for name, ours in terms.items():
+            if (theirs := hello.terms.get(name)) != ours:
+                raise UserError(
+                    f"{name} is {theirs} on rank {hello.rank}, but {ours} on rank 0. Make the nodes agree."
+                )
+        if taken:
+            raise UserError(f"two processes are rank {hello.rank}. Give each node its own --node-rank.")
+
+    def _deliver(self, link: bytes, message: ToLeader) -> None:
+        match message:
+            case Hello() if not self._met:
+                self._hellos.put_nowait((link, message))
+            case _ if link not in self._ranks:
+                pass
+            case Ready():
+                self._ready.put_nowait((self._ranks[link], message))
+            case Fetched():
+                self._fetches[message.id].put_nowait((self._ranks[link], message))
+            case Drain():
+                signal.raise_signal(signal.SIGTERM)
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_EVERY_S)
+            self._drop_the_dead()
+
+    def _drop_the_dead(self) -> None:
+        """Until the ranks have met, a node may restart and join again."""
+        for link in list(self._ranks):
+            if self._listener and not self._listener.send(link, Probe()):
+                rank = self._ranks.pop(link)
+                if self._met:
+                    raise UserError(
+                        f"rank {rank} has died or frozen. Start all of this worker's nodes again."
+                    )

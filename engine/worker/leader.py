@@ -1,0 +1,130 @@
+"""A worker's first rank: loads the model, opens its ports, and serves in the role that it is handed."""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from common import discovery
+from common.errors import UserError
+from common.grammar import Grammars
+from common.host import network
+from common.links import Listener
+from common.messages import PROTOCOL, Card, Peer, RoleName, WorkerInfo
+from common.serving import StopSignals, race, serve_http
+from common.settings import WorkerSettings
+from common.telemetry.metrics import Metrics
+from common.telemetry.tracing import Tracer
+from engine.models.source import fetch_config
+from engine.parallel.shard import Shard
+from engine.runner.loading import Loaded, load
+from engine.scheduler.core import Core
+from engine.scheduler.intake import Identity
+from engine.scheduler.roster import Role
+from engine.worker.followers import Followers, check_alike
+from engine.worker.loop import Incoming, Ranks, StepLoop
+from engine.worker.mover import Mover
+from engine.worker.rank_messages import Ready, terms
+from engine.worker.routes import Routes
+from engine.worker.telemetry import Telemetry
+from kvtransfer import Transport
+from kvtransfer.protocol import Limits
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings, roles: list[Role], role: RoleName) -> None:
+        self._settings, self._roles, self._role = settings, roles, role
+        self._host = network.advertised_host(settings.host, settings.advertise_host)
+        self._control = network.listen(settings.host, settings.control_port, "--control-port")
+        self._metrics, self._tracer = Metrics(role), Tracer(settings.otlp_endpoint, role)
+        self._routes = Routes(self._metrics, settings.cluster_secret)
+        self._steps: StepLoop | None = None
+
+    async def run(self, http: socket.socket, ranks: socket.socket | None) -> None:
+        """`ranks` is where the other ranks connect, if there are any."""
+        await discovery.check_etcd(self._settings)
+        followers, failure = Followers(self._settings, ranks), None
+        try:
+            await race(
+                StopSignals().wait(self._drain, self._settings.drain_timeout),
+                followers.watch(),
+                self._work(followers, network.address("http", self._host, network.port_of(http))),
+                serve_http(self._routes.app, http),
+            )
+        except Exception as error:
+            failure = str(error) if isinstance(error, UserError) else "see its log"
+            raise
+        finally:
+            await asyncio.gather(followers.dismiss(failure), self._tracer.flush())
+
+    async def _drain(self) -> None:
+        if self._steps:
+            await self._steps.drain()
+
+    async def _work(self, followers: Followers, url: str) -> None:
+        settings, meeting = self._settings, None
+        if followers.count:
+            _, config = await asyncio.to_thread(fetch_config, settings)
+            meeting = await followers.assemble(self._host, terms(settings, self._role, config))
+        step_thread = ThreadPoolExecutor(1, "step")
+        loaded = await asyncio.wrap_future(step_thread.submit(load, settings, meeting))
+        mover = Mover(settings, Shard(0, settings.tp), loaded, self._host)
+        others = await followers.ready()
+        if settings.tp > loaded.layout.kv_heads:
+            check_alike(loaded.arithmetic, others)
+        info = self._describe(loaded, mover.transport, others)
+        identity = Identity(
+            info.peer.id, info.fingerprint.digest(), info.vocab_size, loaded.layout.page_bytes
+        )
+        core = Core(identity, loaded.capacity, self._roles, self._role, Limits())
+        self._steps = StepLoop(
+            settings,
+            info,
+            core,
+            Ranks(loaded.runner, step_thread, mover, followers, Grammars(loaded.text)),
+            Listener(self._control, Incoming, settings.cluster_secret),
+            Telemetry(core, info.peer.id, info.paths, self._metrics, self._tracer),
+        )
+        self._routes.publish(Card(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text)
+        registered = asyncio.Event()
+        self._routes.is_ready = lambda: not core.draining and (registered.is_set() or not settings.etcd)
+        log.info(
+            "ready at %s: %s in %s, kernels %s, transport %s, room for %d tokens",
+            url, info.model, info.fingerprint.dtype, info.kernels, ", ".join(info.paths), info.pool_tokens,
+        )  # fmt: skip
+        record = discovery.Record(discovery.RECORD_VERSION, info.peer.id, info.role, url)
+        await race(
+            self._steps.run(),
+            *([discovery.stay_registered(settings, record, registered)] if settings.etcd else []),
+        )
+
+    def _describe(self, loaded: Loaded, transport: Transport, others: list[Ready]) -> WorkerInfo:
+        settings, runner = self._settings, loaded.runner
+        peer = Peer(
+            id=f"{self._role}-{secrets.token_hex(6)}",
+            control=network.address("tcp", self._host, network.port_of(self._control)),
+            transports=[transport.endpoint, *(each.endpoint for each in others)],
+        )
+        return WorkerInfo(
+            peer=peer,
+            role=self._role,
+            pid=os.getpid(),
+            model=settings.served_model_name or settings.model,
+            fingerprint=loaded.fingerprint,
+            vocab_size=runner.model.config.vocab_size,
+            max_model_len=loaded.max_model_len,
+            pool_tokens=loaded.capacity.pages * loaded.capacity.page_size,
+            kv_bytes_per_token=loaded.layout.page_bytes // loaded.capacity.page_size,
+            chunk_size=loaded.capacity.chunk_size,
+            max_running=settings.max_running_requests,
+            max_queued=settings.max_queued_requests,
+            device=runner.pool.device.type,
+            kernels=runner.model.kernels.name,
+            paths=transport.paths,
+            networks=transport.networks.intersection(*(each.networks for each in others)),
+            dummy=settings.load_format == "dummy",
+        )

@@ -1,0 +1,82 @@
+"""One rank's part in handoffs: it reads its own heads of pages, and lets peers read the pages on offer."""
+
+import asyncio
+import threading
+
+from common.settings import WorkerSettings
+from engine.cache.layout import HeadRun
+from engine.kernels.choose import choose_kernels
+from engine.parallel.shard import Shard, divides_kv
+from engine.runner.checksums import Checker
+from engine.runner.loading import Loaded
+from engine.worker.rank_messages import Carried, Fetch, Fetched
+from engine.worker.transports import open_transport
+from kvtransfer import Piece, TransferError, pieces
+from kvtransfer.buffers import Range
+
+LATE_NEWS_S = 2.0  # a peer can hear of an offer from rank 0 before this rank does
+
+
+class Mover:
+    def __init__(self, settings: WorkerSettings, shard: Shard, loaded: Loaded, host: str) -> None:
+        self._shard, self._layout = shard, loaded.layout
+        self._page_bytes = loaded.layout.per_rank(shard.size).page_bytes
+        self._holds = [0] * loaded.capacity.pages  # how many offer each page
+        self._changed = threading.Condition()
+        model, pool = loaded.runner.model, loaded.runner.pool
+        # On one thread: a second team of them would take the cores from the steps.
+        kernels = choose_kernels(model.kernels.name, pool.device, model.dtype, threads=1)
+        self._checker = Checker(kernels, pool, shard, loaded.layout.kv_heads)
+        self.kv_heads = loaded.layout.kv_heads
+        self.transport = open_transport(settings, shard.rank, loaded.buffer, host, self._on_offer)
+
+    async def fetch(self, fetch: Fetch) -> Fetched:
+        """Returns only once no more bytes can land, even if one read fails early."""
+        size = len(fetch.endpoints)
+        if not divides_kv(self._layout.kv_heads, size):
+            return Fetched(fetch.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
+        reads = await asyncio.gather(
+            *(self._read(fetch, run) for run in self._layout.head_runs(self._shard, size))
+        )
+        failed = any(each.error for each in reads)
+        return Fetched(fetch.id, reads, [] if failed else await self._checker.parts(fetch.local))
+
+    def forget(self, endpoints: list[bytes]) -> None:
+        for endpoint in endpoints:
+            self.transport.forget(endpoint)
+
+    def distrust(self, endpoints: list[bytes]) -> None:
+        for endpoint in endpoints:
+            self.transport.report_corrupt(endpoint)
+
+    def expose(self, pages: list[int], change: int) -> None:
+        with self._changed:
+            for page in pages:
+                self._holds[page] += change
+            self._changed.notify_all()
+
+    async def _read(self, fetch: Fetch, run: HeadRun) -> Carried:
+        theirs, ours = self._layout.per_rank(len(fetch.endpoints)).page_bytes, self._page_bytes
+        if theirs == ours:
+            wanted = pieces(fetch.remote, fetch.local, ours)
+        else:
+            pages = zip(fetch.remote, fetch.local, strict=True)
+            wanted = [
+                Piece(far * theirs + run.remote, near * ours + run.local, run.size) for far, near in pages
+            ]
+        endpoint, failure = fetch.endpoints[run.rank], None
+        try:
+            await asyncio.wrap_future(self.transport.read(endpoint, wanted))
+        except TransferError as error:
+            failure = str(error)
+        return Carried(self.transport.path(endpoint), run.size * len(fetch.local), failure)
+
+    def _on_offer(self, ranges: list[Range]) -> bool:
+        """Called on the transport's threads."""
+        page = self._page_bytes
+
+        def offered() -> bool:
+            return all(all(self._holds[at // page : -(-(at + size) // page)]) for at, size in ranges)
+
+        with self._changed:
+            return self._changed.wait_for(offered, LATE_NEWS_S if self._shard.rank else 0)

@@ -1,0 +1,117 @@
+"""What rank 0 and the other ranks say to each other."""
+
+from array import array
+from typing import Self
+
+from msgspec import Struct
+
+from common.messages import Message, RoleName, Sampling
+from common.settings import WorkerSettings
+from engine.models.config import ModelConfig
+from engine.scheduler.step import Draw, Scoring, Span
+
+FROZEN_AFTER_S = 5.0
+ASSEMBLE_S = 600.0
+# Each of these changes the shape or the number of the collectives.
+SHARED_SETTINGS = (
+    "tp", "nnodes", "dtype", "device", "load_format", "page_size", "max_model_len",
+    "chunked_prefill_size", "max_running_requests", "quantization", "kv_cache_dtype", "deterministic",
+)  # fmt: skip
+
+
+def terms(settings: WorkerSettings, role: RoleName, config: ModelConfig) -> dict[str, str]:
+    """What must be equal on every rank."""
+    flags = {f"--{name.replace('_', '-')}": str(getattr(settings, name)) for name in SHARED_SETTINGS}
+    return flags | {"the role": role, "config.json": f"{config.dtype} {config.digest()[:12]}"}
+
+
+class Hello(Message, frozen=True):
+    rank: int
+    terms: dict[str, str]
+
+
+class Welcome(Message, frozen=True):
+    store_port: int
+
+
+class Ready(Message, frozen=True):
+    """A rank has loaded, and its transport is open."""
+
+    endpoint: bytes
+    networks: frozenset[str]
+    arithmetic: str
+
+
+class Probe(Message, frozen=True):
+    """It needs no answer: sending it shows whether the connection lives."""
+
+
+class Step(Message, frozen=True):
+    """Only rank 0 samples. The others need to know only where, to add their part of the logits."""
+
+    spans: list[tuple[list[int], int, bytes, bool, bool, int | None, Scoring | None]]
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> Self:
+        return cls(
+            [
+                (tokens, start, pages.tobytes(), bool(draws), scrub, copy, scoring)
+                for tokens, start, pages, draws, scrub, copy, scoring in spans
+            ]
+        )
+
+    def unpack(self) -> list[Span]:
+        return [
+            Span(tokens, start, array("i", pages), [Draw(Sampling(), 0, 0)] * draws, scrub, copy, scoring)
+            for tokens, start, pages, draws, scrub, copy, scoring in self.spans
+        ]
+
+
+class Fetch(Message, frozen=True):
+    id: int
+    endpoints: list[bytes]  # the source's, by rank
+    remote: list[int]
+    local: list[int]
+
+
+class Carried(Struct, frozen=True, array_like=True):
+    """One rank's read from one other."""
+
+    path: str | None  # None if it never connected
+    size: int
+    error: str | None
+
+
+class Fetched(Message, frozen=True):
+    """No more of this rank's bytes can land."""
+
+    id: int
+    reads: list[Carried]
+    checksums: list[int]  # this rank's part of each page's, unless a read failed
+
+
+class Forget(Message, frozen=True):
+    endpoints: list[bytes]
+
+
+class Distrust(Message, frozen=True):
+    """Pages from these have failed their checksums."""
+
+    endpoints: list[bytes]
+
+
+class Exposed(Message, frozen=True):
+    pages: list[int]
+    change: int
+
+
+class Drain(Message, frozen=True):
+    """Another node has had SIGTERM."""
+
+
+class Bye(Message, frozen=True):
+    error: str | None = None
+
+
+ToFollower = Welcome | Probe | Step | Fetch | Forget | Distrust | Exposed | Bye
+ToLeader = Hello | Ready | Fetched | Drain

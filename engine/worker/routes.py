@@ -1,0 +1,61 @@
+"""A worker's HTTP routes. They answer from the start, while the model loads."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from common.http.bearer import bears, worker_key
+from common.messages import Card
+from common.serving import SHUTDOWN_S
+from common.telemetry.metrics import Metrics
+from common.tokenizer import TextFiles
+
+LONG_POLL_S = SHUTDOWN_S / 2  # so that one has ended before a worker that stops would cut it off
+
+
+class Routes:
+    def __init__(self, metrics: Metrics, secret: str | None) -> None:
+        self._key = worker_key(secret)
+        self.is_ready: Callable[[], bool] = lambda: False
+        self._published: dict[str, bytes] = {}
+        self._loaded = asyncio.Event()
+        self.app = FastAPI(openapi_url=None)
+        self.app.get("/metrics")(metrics.page)
+
+        @self.app.get("/health")
+        async def health() -> dict[str, str]:
+            return {"status": "ok"}
+
+        @self.app.get("/ready")
+        async def ready() -> Response:
+            return JSONResponse({"status": "ready"}) if self.is_ready() else _not_ready()
+
+        @self.app.get("/info")
+        async def card(http: Request) -> Response:
+            return await self._once_loaded("card", http)
+
+        @self.app.get("/tokenizer")
+        async def tokenizer(http: Request) -> Response:
+            return await self._once_loaded("text", http)
+
+    def publish(self, card: Card, text: TextFiles) -> None:
+        self._published = {"card": msgspec.json.encode(card), "text": msgspec.json.encode(text)}
+        self._loaded.set()
+
+    async def _once_loaded(self, name: str, http: Request) -> Response:
+        if self._key and not bears(http, self._key):
+            return JSONResponse(
+                {"status": "only for load balancers with this worker's --cluster-secret"}, 401
+            )
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._loaded.wait(), LONG_POLL_S)
+            return Response(self._published[name], media_type="application/json")
+        return _not_ready()
+
+
+def _not_ready() -> Response:
+    return JSONResponse({"status": "loading or draining"}, 503)

@@ -1,0 +1,107 @@
+"""What a worker's core does, as metrics, spans and log lines."""
+
+import logging
+from collections import Counter
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+import msgspec
+
+from common.telemetry.logs import about
+from common.telemetry.metrics import Metrics, Reading
+from common.telemetry.tracing import Span, Tracer
+from engine.scheduler.actions import Entered
+from engine.scheduler.core import Core
+from engine.scheduler.sequence import Phase
+from engine.worker.rank_messages import Carried
+
+log = logging.getLogger(__name__)
+
+PHASES = {
+    "queue": "From a request's arrival at this worker until it has pages.",
+    "prefill": "From having pages until the first token, for prompts that this worker computes.",
+    "transfer": "From having pages until their pull is committed. It overlaps the source's prefill.",
+}
+COUNTERS = {
+    "prompt_tokens_computed": "Prompt tokens that this worker computed.",
+    "prompt_tokens_cached": "Prompt tokens that it found in its prefix cache.",
+    "prompt_tokens_borrowed": "Prompt tokens that it pulled from another worker's cache into its own.",
+    "tokens_generated": "Tokens that it sampled.",
+    "preemptions": "Streams that gave up their pages for an older one.",
+    "checksum_failures": "Pages that it pulled, and found to differ from what was computed.",
+}
+UNCONNECTED = "none"
+
+
+class _Open(NamedTuple):
+    phase: Phase
+    since: float
+    span: Span
+
+
+class Telemetry:
+    def __init__(self, core: Core, worker: str, paths: list[str], metrics: Metrics, tracer: Tracer) -> None:
+        self._core, self._worker, self._tracer = core, worker, tracer
+        self._metrics = metrics
+        self._open: dict[str, _Open] = {}
+        self._phases = {name: metrics.seconds(f"{name}_seconds", meaning) for name, meaning in PHASES.items()}
+        self.steps = metrics.seconds("step_seconds", "One step of the model, for its whole batch.")
+        # From zero, or a rate would miss the first failure.
+        self._bytes = Counter[tuple[str, ...]]({(path,): 0 for path in paths})
+        self._failures = Counter[tuple[str, ...]]({(path,): 0 for path in [*paths, UNCONNECTED]})
+        metrics.watch("transfer_bytes_total", "KV that it pulled.", lambda: dict(self._bytes), "path")
+        metrics.watch("transfer_failures_total", "Reads that failed.", lambda: dict(self._failures), "path")
+        for name, meaning in COUNTERS.items():
+            metrics.watch(f"{name}_total", meaning, partial(getattr, core.counters, name))
+        self._failing = frozenset[str]()
+        metrics.watch(
+            "failing_sources", "Workers that its pulls keep failing from.", lambda: len(core.failing)
+        )
+        pool = core.roster.pool
+        metrics.watch_load(
+            lambda: core.status().waiting,
+            lambda: core.status().running,
+            lambda: pool.counts().taken / pool.total,
+        )
+        metrics.watch("pages", "KV pages.", self._pages, "state")
+        metrics.watch("queued_prompt_tokens", "Prompt tokens that it has yet to compute.", self._backlog)
+
+    def serves_as(self, role: str) -> None:
+        if role != self._metrics.role:
+            self._metrics.role = role
+            log.info("is a %s worker from now on", role)
+
+    def avoids(self, failing: frozenset[str]) -> None:
+        for source in failing - self._failing:
+            log.warning("pulls from %s keep failing, so load balancers avoid this pair for a while", source)
+        self._failing = failing
+
+    def entered(self, event: Entered) -> None:
+        request, now = event.job.id, monotonic()
+        if last := self._open.pop(event.key, None):
+            last.span.end(event.error, request_id=request, attempt=event.attempt, worker=self._worker)
+            if last.phase in self._phases and not event.error:
+                self._phases[last.phase].observe(now - last.since)
+            if event.error:
+                log.warning("failed in %s: %s", last.phase, event.error, extra=about(request))
+            else:
+                log.debug("%s took %.1f ms", last.phase, (now - last.since) * 1e3, extra=about(request))
+        if event.phase:
+            self._open[event.key] = _Open(
+                event.phase, now, self._tracer.begin(event.phase, event.job.traceparent)
+            )
+
+    def carried(self, reads: list[Carried]) -> None:
+        for path, size, error in map(msgspec.structs.astuple, reads):
+            if error:
+                self._failures[(path or UNCONNECTED,)] += 1
+            else:
+                self._bytes[(path,)] += size
+
+    def _pages(self) -> Reading:
+        counts = msgspec.structs.asdict(self._core.roster.pool.counts())
+        return {(state,): count for state, count in counts.items() if state != "total"}
+
+    def _backlog(self) -> int:
+        return sum(each.unread for each in self._core.roster.sequences.values())

@@ -1,0 +1,1 @@
+"""`kvbaton bench`."""

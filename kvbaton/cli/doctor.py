@@ -1,0 +1,172 @@
+"""`kvbaton doctor`: what this machine can do, and how to mend what it cannot."""
+
+import asyncio
+import logging
+import platform
+import resource
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from common import discovery
+from common.errors import UserError
+from common.etcd import EtcdRefusal
+from common.host.cores import usable_cores
+from common.settings import Settings
+from common.telemetry.logs import redact
+from engine.cache.sizing import size
+from engine.kernels import cpu
+from engine.runner.runner import pool_buffer
+from kvtransfer import Transport, Unavailable, hardware, registry
+from kvtransfer.hardware import Card, read_text
+
+SMALL_SHM = 1 << 30
+PEER_MEMORY_MODULES = ("nvidia_peermem", "nv_peer_mem")
+
+
+class Finding(NamedTuple):
+    subject: str
+    fact: str
+    cure: str = ""
+    serious: bool = False  # it spoils something that this machine has; else it is only an absence
+
+
+def examine(settings: Settings) -> None:
+    logging.disable(logging.WARNING)  # the findings say it all
+    cards, gpus = hardware.list_cards(), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    problems = 0
+    for check in (
+        processor(),
+        graphics(gpus),
+        rdma(cards, gpus),
+        memory(cards),
+        backends(gpus),
+        etcd_endpoints(settings),
+    ):
+        for finding in check:
+            verdict = "PROBLEM" if finding.serious else "note" if finding.cure else "ok"
+            print(f"{verdict:8}{finding.subject:15}{redact(finding.fact)}", flush=True)
+            if finding.cure:
+                print(f"{'':23}{redact(finding.cure)}")
+            problems += finding.serious
+    if problems:
+        raise UserError(f"found {problems} problem{'s' * (problems > 1)}; each has its cure above.")
+
+
+def processor() -> Iterator[Finding]:
+    lines = read_text(Path("/proc/cpuinfo")).splitlines()
+    name = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    yield Finding("processor", f"{name}, {usable_cores()} usable cores")
+    if not (usable := cpu.usable_instruction_sets()):
+        cure = "Install a C compiler and Python's headers, and reinstall kvbaton."
+        yield Finding(
+            "CPU kernels", "not built, so a CPU decodes at under half the speed", cure, serious=True
+        )
+    elif not cpu.CpuKernels(usable[-1], torch.float32, 1).threaded:
+        yield Finding(
+            "CPU kernels", f"cpu-{usable[-1]}, on one thread", "Reinstall with a compiler that has OpenMP."
+        )
+    else:
+        yield Finding("CPU kernels", f"cpu-{usable[-1]}")
+
+
+def graphics(gpus: int) -> Iterator[Finding]:
+    for index in range(gpus):
+        gpu = torch.cuda.get_device_properties(index)
+        yield Finding(f"GPU {index}", f"{gpu.name}, {size(gpu.total_memory)}, sm_{gpu.major}{gpu.minor}")
+    if gpus:
+        return
+    if (hardware.ROOT / "dev/nvidiactl").exists():
+        cure = "Install a CUDA build of torch that the driver supports, and check CUDA_VISIBLE_DEVICES."
+        yield Finding(
+            "GPU", f"there is a driver, but torch {torch.__version__} sees no GPU", cure, serious=True
+        )
+    else:
+        yield Finding("GPU", "none", "Workers will use the CPU. In a container, ask for a GPU.")
+
+
+def rdma(cards: list[Card], gpus: int) -> Iterator[Finding]:
+    if not cards:
+        cure = "KV will cross hosts over TCP. If there is a card, load its driver and ib_uverbs."
+        yield Finding("RDMA", "no devices", cure)
+    none_usable = not any(card.usable for card in cards)
+    for card in cards:
+        fact, cure = f"{card.name}: {card.state}, {card.link_layer}, {card.gigabits:g} Gb/s", ""
+        if card.state != "ACTIVE":
+            waiting = card.state == "INIT"
+            cure = (
+                "Start a subnet manager, such as opensm."
+                if waiting
+                else "Check its cable, and bring its link up."
+            )
+        elif not card.accessible:
+            fact += ", but its /dev/infiniband/uverbs* cannot be opened"
+            cure = "Load ib_uverbs. In a container, ask for the RDMA device."
+        yield Finding("RDMA", fact, cure, serious=none_usable)
+    if not gpus or none_usable:
+        yield Finding("GPUDirect", "not needed without both a GPU and an RDMA device")
+    elif loaded := [name for name in PEER_MEMORY_MODULES if (hardware.ROOT / "sys/module" / name).exists()]:
+        yield Finding("GPUDirect", f"{loaded[0]} is loaded")
+    elif "Open Kernel Module" in read_text(hardware.ROOT / "proc/driver/nvidia/version"):
+        cure = "If a backend below cannot register GPU memory, run `modprobe nvidia_peermem`."
+        yield Finding("GPUDirect", "only through dma-buf, which NVIDIA's open driver offers", cure)
+    else:
+        yield Finding(
+            "GPUDirect", "cards cannot reach GPU memory", "Run `modprobe nvidia_peermem`.", serious=True
+        )
+
+
+def memory(cards: list[Card]) -> Iterator[Finding]:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    status = read_text(hardware.ROOT / "proc/self/status").splitlines()
+    ipc_lock = any(line.startswith("CapEff") and int(line.split()[1], 16) >> 14 & 1 for line in status)
+    if limit == resource.RLIM_INFINITY or ipc_lock:
+        yield Finding("locked memory", "unlimited")
+    else:
+        cure = "RDMA locks the whole pool. Set `ulimit -l unlimited`, or give the container IPC_LOCK."
+        yield Finding("locked memory", size(limit), cure, serious=any(card.usable for card in cards))
+    shm = hardware.ROOT / "dev/shm"
+    free = shutil.disk_usage(shm).free if shm.is_dir() else 0
+    cure = (
+        "KV pools do not use it, but CUDA and UCX do. Enlarge it with --shm-size, or an emptyDir in memory."
+    )
+    yield Finding("/dev/shm", f"{size(free)} free", cure if free < SMALL_SHM else "")
+
+
+def backends(gpus: int) -> Iterator[Finding]:
+    """Each is really started, on the kind of memory that a worker would use."""
+    has_cards = any(card.usable for card in hardware.list_cards())
+    buffer = pool_buffer(4 << 20, torch.device("cuda" if gpus else "cpu"), shared=True)
+    found = []
+    for name in registry.known_backends():
+        try:
+            with Transport(buffer, name) as transport:
+                found += transport.paths
+                yield Finding(name, f"loads, as {transport.paths[0]}")
+        except Unavailable as error:
+            yield Finding(name, "does not load", str(error).removeprefix(f"{name}: "))
+    if has_cards and not any(map(registry.is_rdma, found)):
+        yield Finding("RDMA", "no backend can use it", "Mend mooncake or nixl, as above.", serious=True)
+
+
+def etcd_endpoints(settings: Settings) -> Iterator[Finding]:
+    if not settings.etcd:
+        yield Finding("etcd", "not checked", "Give --etcd to check it.")
+    try:
+        failures = asyncio.run(discovery.probe_etcd(settings))
+    except UserError as error:
+        yield Finding("etcd", "cannot be asked", str(error), serious=True)
+        return
+    for endpoint, failure in failures.items():
+        if failure is None:
+            yield Finding("etcd", f"{endpoint} answers")
+        elif isinstance(failure, EtcdRefusal):
+            yield Finding("etcd", f"{endpoint} cannot be used", str(failure), serious=True)
+        else:
+            cure = f"{failure}. Start it, or correct --etcd."
+            yield Finding("etcd", f"{endpoint} does not answer", cure, serious=True)

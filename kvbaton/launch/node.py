@@ -1,0 +1,71 @@
+"""One machine's part of a worker. Its first rank starts the others, and ends if one of them fails."""
+
+import os
+import socket
+import subprocess
+import threading
+import time
+
+from msgspec.structs import replace
+
+from common import secret
+from common.errors import UserError
+from common.host import network
+from common.host.cores import usable_cores
+from common.settings import WorkerSettings
+from common.telemetry import logs
+from common.telemetry.tracing import check_tracing
+from engine.models.source import fetch_config
+from engine.worker.transports import check_transport
+from kvbaton.launch import process
+
+OWN_ENDING_S = 2.0
+
+
+def check(settings: WorkerSettings) -> None:
+    nodes = settings.nnodes
+    if settings.tp % nodes:
+        raise UserError(
+            f"--tp {settings.tp} counts the ranks of all {nodes} nodes. Make it a multiple of --nnodes."
+        )
+    if settings.node_rank >= nodes:
+        raise UserError(
+            f"--node-rank {settings.node_rank} is past the last node. Raise --nnodes, or count from 0."
+        )
+    if nodes > 1:
+        if not (settings.dist_init_addr and settings.dist_init_addr[1]):
+            raise UserError(
+                "the nodes need a place to meet. Give each --dist-init-addr, with node 0's HOST:PORT."
+            )
+        if network.is_loopback(settings.host) and not network.is_loopback(settings.dist_init_addr[0]):
+            raise UserError(f"other nodes cannot reach --host {settings.host}. Set --host 0.0.0.0.")
+    check_transport(settings)
+    secret.check_exposure(settings)
+    check_tracing(settings.otlp_endpoint)
+    if settings.tp > 1:
+        fetch_config(settings)  # one refusal of the size, and not one from each rank
+
+
+def start_ranks(role: str, settings: WorkerSettings) -> tuple[WorkerSettings, socket.socket | None]:
+    """Returns the settings that all of this node's ranks share and, on node 0, where ranks connect."""
+    listener, ranks = None, settings.local_ranks
+    if settings.nnodes == 1 and settings.tp > 1:
+        listener = network.listen(network.LOOPBACK, 0, "--host")
+        settings = replace(settings, dist_init_addr=(network.LOOPBACK, network.port_of(listener)))
+    elif settings.nnodes > 1 and settings.node_rank == 0 and settings.dist_init_addr:
+        listener = network.listen(settings.host, settings.dist_init_addr[1], "--dist-init-addr")
+    if len(ranks) > 1:
+        settings = replace(settings, threads=settings.threads or max(1, usable_cores() // len(ranks)))
+    for rank in ranks[1:]:
+        name, environment = f"{logs.process_name()} rank {rank}", {"OMP_NUM_THREADS": str(settings.threads)}
+        child = process.spawn(name, role, settings, environment, rank=rank)
+        threading.Thread(target=_watch, args=[rank, child], name="watch-rank", daemon=True).start()
+    return settings, listener
+
+
+def _watch(rank: int, child: subprocess.Popen[bytes]) -> None:
+    """For a rank that fails before it has joined. After that, the links between ranks are quicker."""
+    if code := child.wait():
+        time.sleep(OWN_ENDING_S)
+        logs.fatal(f"rank {rank} {process.fate(code)}; any message of its own is above.")
+        os._exit(1)

@@ -1,0 +1,64 @@
+"""Turns this process into a load balancer, or into one rank of a worker."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from common.messages import RoleName
+from common.settings import BalancerSettings, Settings, WorkerSettings
+from common.telemetry import logs
+
+OPEN_FILES = 65536
+
+
+def collect_seldom() -> None:
+    """A step makes a few objects for each stream, and by default 700 new ones start a collection."""
+    gc.set_threshold(50_000)
+
+
+def serve(command: str, settings: Settings, http: socket.socket | None, rank: int | None = None) -> None:
+    """`rank` is given only to the ranks that a node's first one starts."""
+    logs.configure(settings.log_level, settings.log_format)
+    collect_seldom()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # each stream is a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+    # Each imports only what it needs: a load balancer must not load torch.
+    if isinstance(settings, BalancerSettings) and http:
+        import uvloop
+
+        from loadbalancer.http.app import run_balancer
+
+        loop: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
+        work = run_balancer(settings, http)
+    else:
+        assert isinstance(settings, WorkerSettings)
+        loop, work = asyncio.new_event_loop, _worker(command, settings, http, rank)
+    # Unlike asyncio.run, this does not wait at the end for a thread that is downloading.
+    loop().run_until_complete(work)
+
+
+def _worker(
+    command: str, settings: WorkerSettings, http: socket.socket | None, rank: int | None
+) -> Coroutine[Any, Any, None]:
+    from decode.role import DecodeRole
+    from kvbaton.launch import node
+    from prefill.role import PrefillRole
+
+    role: RoleName = "prefill" if command == "prefill" else "decode"
+    others = None
+    if rank is None:
+        node.check(settings)  # whatever can fail quickly does so before torch is imported
+        rank = settings.local_ranks[0]
+        settings, others = node.start_ranks(role, settings)
+    if rank == 0 and http:
+        from engine.worker.leader import Worker
+
+        return Worker(settings, [PrefillRole(), DecodeRole()], role).run(http, others)
+    from engine.worker.follower import Follower
+
+    return Follower(settings, role, rank).run(http)

@@ -1,0 +1,98 @@
+"""`kvbaton status`: a load balancer's /cluster as a table."""
+
+import json
+import time
+from typing import Any
+
+import httpx
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from common.errors import UserError
+from common.telemetry.logs import redact
+
+REFRESH_S = 1.0
+COLUMNS = {
+    "worker": "{id}",
+    "role": "{role}",
+    "state": "{state}",
+    "tp": "{tp}",
+    "kernels": "{kernels}",
+    "transport": "{transport}",
+    "run/wait": "{running}/{waiting}",
+    "pages in use": "{pages[in_use]}/{pages[total]}",
+    "cached": "{pages[cached]}",
+    "computed": "{prompt_tokens_computed}",
+    "generated": "{tokens_generated}",
+}
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def show_status(url: str, key: str | None, *, watch: bool, as_json: bool) -> None:
+    cluster = _fetch(url, key)
+    if as_json:
+        print(json.dumps(cluster, indent=None if watch else 2), flush=True)
+        while watch:
+            time.sleep(REFRESH_S)
+            print(json.dumps(_fetch(url, key)), flush=True)
+        return
+    console = Console(width=max(Console().width, 1000) if not watch else None)
+    if not watch:
+        console.print(_render(cluster))
+        return
+    with Live(_render(cluster), console=console, auto_refresh=False) as live:
+        while True:
+            time.sleep(REFRESH_S)
+            try:
+                live.update(_render(_fetch(url, key)), refresh=True)
+            except UserError as error:
+                live.update(Text(redact(str(error))), refresh=True)
+            if not console.is_terminal:
+                console.print(live.renderable)
+
+
+def _fetch(url: str, key: str | None) -> dict[str, Any]:
+    try:
+        response = httpx.get(f"{url}/cluster", headers=bearer(key), trust_env=False)
+        if response.status_code == 401:
+            raise UserError(
+                f"{url} wants {'another' if key else 'a'} key. "
+                "Give its --admin-key, or its --api-key if it has no admin key."
+            )
+        cluster = json.loads(redact(response.raise_for_status().text))
+        if isinstance(cluster, dict) and "workers" in cluster:
+            return cluster
+        cause = "it is another kind of server"
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+    raise UserError(f"no load balancer answers at {url} ({cause}). Start one, or set --url.")
+
+
+def _render(cluster: dict[str, Any]) -> Group:
+    workers = cluster["workers"]
+    table = Table(*COLUMNS, "KV out", "KV in", box=None, pad_edge=False)
+    for worker in workers:
+        cells = [column.format_map(worker) for column in COLUMNS.values()]
+        # As Text, so that nothing a worker says is read as markup.
+        table.add_row(
+            *map(Text, cells), decimal(worker["kv_bytes_sent"]), decimal(worker["kv_bytes_received"])
+        )
+    models = sorted({f"{worker['model']} ({worker['dtype']} on {worker['device']})" for worker in workers})
+    notes = [f"{worker['id']} {worker['unpaired']}" for worker in workers if worker["unpaired"]]
+    notes += [
+        f"{worker['id']} has {pages} pages in quarantine"
+        for worker in workers
+        if (pages := worker["pages"]["quarantined"])
+    ]
+    notes += [f"{each['id']} is becoming a {each['becoming']} worker" for each in workers if each["becoming"]]
+    notes += [f"{each['url']} is unreachable: {each['reason']}" for each in cluster["unreachable"]]
+    heading = (
+        f"{', '.join(models) or 'no workers'}: {cluster['requests']} requests, {cluster['retries']} retries"
+    )
+    return Group(Text(heading), table, *map(Text, notes))

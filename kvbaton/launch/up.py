@@ -1,0 +1,176 @@
+"""`kvbaton up`: a load balancer and its workers, as child processes on this machine."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import shlex
+import signal
+import socket
+import threading
+import time
+from functools import partial
+
+import httpx
+from msgspec.structs import replace
+
+from common import discovery
+from common.errors import UserError
+from common.host import network
+from common.host.cores import usable_cores
+from common.serving import StopSignals, race
+from common.settings import BalancerSettings, Settings, WorkerSettings
+from common.telemetry import logs
+from engine.models.source import fetch_model
+from kvbaton.launch import node, process, shares
+from kvbaton.launch.status import bearer
+
+log = logging.getLogger(__name__)
+
+STOP_S = 5.0
+FIRST_BACK_OFF_S, MAX_BACK_OFF_S = 0.5, 30.0
+HEALTHY_S = 30.0  # a child that lived this long starts its back-off anew
+
+Fleet = list[tuple[str, WorkerSettings]]  # each worker's role and settings
+
+
+def run_cluster(fleet: Fleet, balancer: BalancerSettings) -> None:
+    logs.configure(balancer.log_level, balancer.log_format)
+    if balancer.disaggregate == "always" and "prefill" not in dict(fleet):
+        raise UserError("--disaggregate always needs a prefill worker. Raise --prefill.")
+    listener = network.listen(balancer.host, balancer.port, "--port")
+    asyncio.run(discovery.check_etcd(balancer))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception would wait for the file being downloaded
+    if not balancer.etcd:
+        # --host is for clients. Nothing outside this machine has a way to find these workers.
+        fleet = [
+            (role, replace(worker, host=network.LOOPBACK, advertise_host=None)) for role, worker in fleet
+        ]
+    # With etcd, processes that others start must be able to join, so the secret is the operator's to give.
+    if not (balancer.cluster_secret or balancer.no_cluster_secret or balancer.etcd):
+        secret = secrets.token_hex(32)
+        balancer = replace(balancer, cluster_secret=secret)
+        fleet = [(role, replace(worker, cluster_secret=secret)) for role, worker in fleet]
+    for worker in dict(fleet).values():
+        node.check(worker)
+    folder, model = str(fetch_model(worker)[0]), worker.served_model_name or worker.model
+    fleet = [(role, replace(worker, model=folder, served_model_name=model)) for role, worker in fleet]
+    asyncio.run(_supervise(fleet, balancer, listener, model))
+
+
+class _Child:
+    """Its port stays open here, so that each of its lives has the same address."""
+
+    def __init__(
+        self,
+        name: str,
+        command: str,
+        settings: Settings,
+        listener: socket.socket,
+        environment: dict[str, str],
+    ) -> None:
+        self.wanted = True
+        self.name, self.command, self.url = name, command, network.local_url(listener)
+        self._spawn = partial(process.spawn, name, command, settings, environment, listener=listener)
+        self._start()
+
+    def _start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.process, self.ended, self._started = self._spawn(), asyncio.Event(), time.monotonic()
+
+        def wait() -> None:
+            self.process.wait()
+            loop.call_soon_threadsafe(self.ended.set)
+
+        threading.Thread(target=wait, name="watch-child", daemon=True).start()
+
+    async def fate(self) -> str:
+        await self.ended.wait()
+        return f"{self.name} {process.fate(self.process.returncode)}"
+
+    async def keep_alive(self) -> None:
+        back_off = FIRST_BACK_OFF_S
+        while (fate := await self.fate()) and self.wanted:
+            if time.monotonic() - self._started > HEALTHY_S:
+                back_off = FIRST_BACK_OFF_S
+            log.warning("%s; starting it again in %g s", fate, back_off)
+            await asyncio.sleep(back_off)
+            back_off = min(2 * back_off, MAX_BACK_OFF_S)
+            self._start()
+
+    async def stop(self) -> None:
+        self.process.send_signal(signal.SIGINT)
+        try:
+            await asyncio.wait_for(self.ended.wait(), STOP_S)
+        except TimeoutError:
+            self.process.kill()
+            await self.ended.wait()
+
+
+def _start_workers(fleet: Fleet) -> list[_Child]:
+    gpus = shares.visible_gpus() if fleet[0][1].device != "cpu" else []
+    divided = shares.divide([worker.tp for _, worker in fleet], usable_cores(), gpus)
+    children: list[_Child] = []
+    for (role, worker), share in zip(fleet, divided, strict=True):
+        name = f"{role}-{sum(child.command == role for child in children)}"
+        threads = worker.threads or share.threads
+        environment = {"OMP_NUM_THREADS": str(threads)}
+        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if gpus else {}
+        settings = replace(worker, threads=threads, workers_per_device=share.workers_per_device)
+        children.append(_Child(name, role, settings, network.listen(worker.host, 0, "--port"), environment))
+    return children
+
+
+async def _supervise(fleet: Fleet, settings: BalancerSettings, listener: socket.socket, model: str) -> None:
+    signals = StopSignals()
+    workers = _start_workers(fleet)
+    urls = {role: tuple(each.url for each in workers if each.command == role) for role in dict(fleet)}
+    settings = replace(settings, wait_for_workers=len(workers), **({} if settings.etcd else urls))
+    balancer = _Child("lb", "lb", settings, listener, {})
+    children = [*workers, balancer]
+
+    async def watch() -> None:
+        pids = {worker.process.pid for worker in workers}
+        joined = _until_ready(balancer.url, settings.admin_key or settings.api_key, pids)
+        if fate := await race(*(child.fate() for child in children), joined):
+            if balancer.wanted:
+                raise UserError(f"{fate} while starting; any message of its own is above.")
+            return
+        print(_welcome(balancer.url, model, bool(settings.api_key)), flush=True)
+        await race(*(child.keep_alive() for child in children))
+
+    async def drain() -> None:
+        """The workers stay until the load balancer has no stream left."""
+        balancer.wanted = False
+        balancer.process.terminate()
+        await balancer.ended.wait()
+
+    try:
+        await race(signals.wait(drain, settings.drain_timeout + STOP_S), watch())
+    finally:
+        await asyncio.gather(*(child.stop() for child in children))
+
+
+async def _until_ready(url: str, key: str | None, pids: set[int]) -> None:
+    async with httpx.AsyncClient(base_url=url, headers=bearer(key), trust_env=False) as http:
+        while True:
+            with contextlib.suppress(httpx.TransportError):
+                joined = {row["pid"] for row in (await http.get("/cluster")).json()["workers"]}
+                if pids <= joined and (await http.get("/ready")).is_success:
+                    return
+            await asyncio.sleep(0.1)
+
+
+def _welcome(url: str, model: str, needs_key: bool) -> str:
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": "What is a relay race?"}],
+        "max_tokens": 64,
+    }
+    key = '-H "Authorization: Bearer $KVBATON_API_KEY" ' if needs_key else ""
+    return (
+        f"\nkvbaton is ready at {url}. Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' {key}"
+        f"-d {shlex.quote(json.dumps(body))}\n"
+    )

@@ -1,1 +1,0 @@
-"""The routes, and the shapes of their requests and answers."""

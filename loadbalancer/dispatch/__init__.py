@@ -1,0 +1,1 @@
+"""A request's attempts on workers. No I/O."""

@@ -1,0 +1,439 @@
+"""A request's life across workers: its attempts, and its tokens in order. No I/O.
+
+Recovery has one owner, and this is it. A worker that cannot go on only says so.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from common.hashing import short_names
+from common.messages import (
+    Admitted,
+    Become,
+    Cancel,
+    DropPrompt,
+    Failed,
+    FinishReason,
+    Flush,
+    Flushed,
+    FromWorker,
+    Holding,
+    Job,
+    Loan,
+    Move,
+    Moving,
+    Pace,
+    Ping,
+    PromptsDropped,
+    RoleName,
+    Score,
+    Scored,
+    Status,
+    Submit,
+    Token,
+    Tokens,
+    ToWorker,
+)
+from common.settings import BalancerSettings
+from loadbalancer.dispatch.flights import Flight, Prompt, Reply, WeightsChanged
+from loadbalancer.errors import ApiError, unavailable
+from loadbalancer.routing.auto_balance import AutoBalance, check_change
+from loadbalancer.routing.estimates import PAUSE_SHARE, Reading, Targets
+from loadbalancer.routing.fleet import Unread, Worker
+from loadbalancer.routing.router import Route, Router
+
+MAX_ATTEMPTS = 4  # in a row without progress, so that a request which kills workers kills few
+PROGRESS_TOKENS = 8
+MAX_LOAN_PATIENCE_S = 5.0
+MAX_LOST = 4096  # workers that are remembered, in case they come back
+
+
+class Send(NamedTuple):
+    worker: str
+    message: ToWorker
+
+
+class Deliver(Struct, frozen=True, gc=False):  # one for each token, and quicker to make than a tuple
+    request: str
+    token: int
+    finish: FinishReason | None
+    cached_tokens: int
+    score: Score | None = None
+    fingerprint: str = ""  # that really served it, and so all of its reply
+
+
+class GiveUp(NamedTuple):
+    request: str
+    error: ApiError
+
+
+class Retried(NamedTuple):
+    request: str
+    reason: str
+
+
+Action = Send | Deliver | Scored | GiveUp | Retried
+
+
+@dataclass
+class _Stranded:
+    """No worker can take it now, but one may be restarting."""
+
+    error: ApiError
+    deadline: float | None = None
+
+
+class Dispatcher:
+    def __init__(self, router: Router, patience: float, balance: AutoBalance | None) -> None:
+        """`patience` is how long a request that has lost its last worker waits for another."""
+        self.router, self._patience, self._balance = router, patience, balance
+        self.retries = self.moves = self.role_changes = 0
+        self.queued: set[str] = set()  # requests that no decode worker has sent a token of yet
+        self._flights: dict[str, Flight] = {}
+        self._stranded: dict[Flight, _Stranded] = {}
+        self._lost: dict[str, bool] = {}  # and whether each has missed a flush
+        self._actions: list[Action] = []
+
+    @classmethod
+    def of(cls, settings: BalancerSettings, name: str, rng: random.Random) -> Self:
+        router = Router(
+            settings.policy, settings.disaggregate, Targets(settings.ttft_slo, settings.itl_slo), rng
+        )
+        balances = settings.auto_balance and settings.disaggregate != "never"
+        return cls(router, settings.failover_timeout, AutoBalance(router, name) if balances else None)
+
+    def __len__(self) -> int:
+        return len(self._flights)
+
+    def take_actions(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    def page_namer(self, fingerprint: str) -> Callable[[str, list[int]], list[int]]:
+        """A pure function from a cache salt and a prompt to `names` for `start`. Any thread may call it."""
+        if self.router.policy != "cache-aware" or not (decodes := self.router.fleet("decode", fingerprint)):
+            return lambda salt, prompt: []
+        return partial(short_names, fingerprint, page_size=decodes[0].info.fingerprint.page_size)
+
+    def start(
+        self,
+        job: Job,
+        fingerprint: str,
+        others: Sequence[str] = (),
+        *,
+        let_in: bool = False,
+        names: list[int] | None = None,
+        model: str | None = None,
+        beside: str | None = None,
+        buffered: bool = False,
+    ) -> None:
+        """Raises ApiError if no worker could take it. No full queue refuses one that was `let_in` already.
+
+        `others` name further choices. Their first attempt is the job's own, and after it each is on its own.
+        `names` are those of the prompt's pages, if it has been hashed already.
+        `model` is the name that was asked for, where one set of weights is served under several.
+        `beside` is a job of the same reply, whose weights it keeps to. For `buffered`, see Reply.
+        """
+        if names is None or self.router.policy != "cache-aware":
+            names = self.page_namer(fingerprint)(job.cache_salt, job.prompt)
+        route = self.router.route(job, fingerprint, names, generated=0 if let_in else None)
+        if beside in self._flights:
+            reply = self._flights[beside].reply
+        else:
+            info = route.reader.info if route.decode is None else route.decode.info
+            reply = Reply(fingerprint, replace(info, model=model or info.model), buffered)
+        prompt = Prompt(job.id if others else "", 1 + len(others), names, fingerprint)
+        jobs = [job, *(replace(job, id=name, choice=choice) for choice, name in enumerate(others, 1))]
+        flights = [Flight(each, reply, prompt) for each in jobs]
+        for flight in flights:
+            flight.family = flights if others else []
+            self._flights[flight.job.id] = flight
+            self.queued.add(flight.job.id)
+        self._launch(flights, route)
+
+    def cancel(self, request: str) -> None:
+        if flight := self._flights.pop(request, None):
+            self._withdraw(flight)
+            self._stranded.pop(flight, None)
+            self.queued.discard(request)
+            flight.prompt.choices -= 1
+            for worker in () if flight.prompt.choices else flight.prompt.keepers:
+                self._send(worker, DropPrompt(flight.prompt.name))
+
+    def ping(self, worker: Worker) -> None:
+        # Its load is no guide: a source that left before its receiver's first token would look lost.
+        # A prefill worker that only changes its role takes its holds along.
+        owed = worker.queued if worker.status.becoming == "decode" else worker.requests
+        done_with = worker.info.role if worker.status.draining and not owed else None
+        worker.unanswered += 1
+        indexes, candidate = self.router.policy == "cache-aware", self._balance.name if self._balance else ""
+        pace = Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
+        self._send(worker, Ping(done_with, indexes, candidate, bool(done_with and worker.requests), pace))
+
+    def change_role(self, worker: Worker, role: RoleName) -> None:
+        """Raises ApiError if it cannot."""
+        if role == (worker.becoming or worker.info.role):
+            return
+        if worker.becoming:
+            raise ApiError(
+                409, f"{worker.id} is still becoming a {worker.becoming} worker. Wait for that.", "worker"
+            )
+        check_change(self.router, worker)
+        worker.asked_to_become = role
+        self.role_changes += 1
+        self._send(worker, Become(role))
+
+    def flush_caches(self) -> None:
+        """Workers hear of it at different times, so no page may pass from one to another's cache."""
+        for flight in self._flights.values():
+            flight.flushed = True
+        self._lost = dict.fromkeys(self._lost, True)
+        for worker in self.router.workers.values():
+            self._flush(worker)
+
+    def _flush(self, worker: Worker) -> None:
+        worker.flushes += 1
+        self.router.index.update(worker, Holding([], [], anew=True))
+        self._send(worker, Flush())
+
+    def tick(self, now: float) -> None:
+        for flight, stranded in list(self._stranded.items()):
+            stranded.deadline = stranded.deadline or now + self._patience
+            if now >= stranded.deadline:
+                self._give_up(flight, stranded.error)
+        for change in self._balance.tick(now) if self._balance else ():
+            self.change_role(*change)
+
+    def give_up_all(self, error: ApiError) -> None:
+        for flight in list(self._flights.values()):
+            self._give_up(flight, error)
+
+    def worker_joined(self, worker: Worker) -> None:
+        self.router.add(worker)
+        if self._lost.pop(worker.id, False):
+            self._flush(worker)
+        self._relaunch_stranded()
+
+    def worker_lost(self, worker: Worker) -> None:
+        self.router.remove(worker)
+        self._lost[worker.id] = bool(worker.flushes)
+        if len(self._lost) > MAX_LOST:
+            del self._lost[next(iter(self._lost))]
+        for flight in [self._flights[request] for request in worker.requests]:
+            if worker is flight.refuge:
+                flight.refuge = None
+            else:
+                self._retry(flight, f"{worker.id} was lost", counts=flight.may_have_killed(worker))
+
+    def receive(self, worker: Worker, message: FromWorker) -> None:
+        worker.heard, worker.unanswered = worker.heard + 1, 0
+        match message:
+            case Tokens(tokens):
+                for token in tokens:
+                    if (flight := self._current(token.request, token.attempt)) and self._may_deliver(flight):
+                        self._take(flight, worker, token)
+            case Status():
+                self._observe(worker, message)
+            case Holding() if not worker.flushes:
+                self.router.index.update(worker, message)
+            case Flushed():
+                worker.flushes -= 1
+            case PromptsDropped():
+                for each in self._flights.values():
+                    if worker in each.prompt.keepers:  # it stays listed: a Submit may have crossed this
+                        each.prompt.keepers[worker] = False
+            case Admitted(request, attempt, cached_tokens) if flight := self._current(request, attempt):
+                if worker is flight.prefill and flight.decode and flight.decode not in flight.sent:
+                    # Only now, so that decode never waits for a hold that does not exist yet.
+                    self._submit(flight, flight.decode)
+                if flight.cached_tokens is None:  # later, it would find its own pages
+                    flight.cached_tokens = cached_tokens
+            case Scored(request, attempt, start, scores, others):
+                family = filter(None, (self._current(each, attempt) for each in (request, *others)))
+                if live := [each.job.id for each in family if self._may_deliver(each)]:
+                    self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
+            case Failed(request, attempt, reason, str(fault)) if flight := self._current(request, attempt):
+                self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
+            case Moving(request, attempt) if flight := self._current(request, attempt):
+                self._move(flight, worker)
+            case Failed(request, attempt, reason) if flight := self._current(request, attempt):
+                # The same pair might fail in the same way, so a decode worker recomputes.
+                self._retry(flight, f"{worker.id}: {reason}", alone=True)
+
+    def _observe(self, worker: Worker, status: Status) -> None:
+        changed = status.role != worker.info.role
+        self.router.observe(worker, status)
+        if changed or status.draining:
+            worker.asked_to_become = None
+        if changed:
+            self._relaunch_stranded()
+
+    def _relaunch_stranded(self) -> None:
+        for flight in list(self._stranded):
+            try:
+                self._relaunch(flight, alone=False)
+                del self._stranded[flight]
+            except ApiError as error:
+                if isinstance(error, WeightsChanged):
+                    self._give_up(flight, error)
+
+    def _may_deliver(self, flight: Flight) -> bool:
+        if flight.fingerprint != flight.reply.fingerprint:
+            self._retry(flight, "the rest of its reply has started again on other weights", counts=False)
+            return False
+        flight.reply.begun = True
+        return True
+
+    def _current(self, request: str, attempt: int) -> Flight | None:
+        flight = self._flights.get(request)
+        return flight if flight and flight.attempt == attempt else None
+
+    def _relaunch(self, flight: Flight, *, alone: bool) -> None:
+        """Raises ApiError if it must wait for a worker. It is WeightsChanged if it need not."""
+        job, reply = flight.job, flight.reply
+        route = partial(self.router.route, job, generated=len(flight.output), alone=alone)
+        try:
+            found = route(reply.fingerprint, flight.names(reply.fingerprint))
+        except ApiError:
+            successor = self.router.successor(reply.written_for, reply.fingerprint)
+            if successor is None or (reply.begun and not reply.buffered):
+                raise
+            fits = len(job.prompt) + job.max_tokens <= self.router.longest(successor.fingerprint)
+            if reply.begun or not (fits and successor.reads_like(reply.written_for)):
+                raise WeightsChanged from None
+            found = route(successor.fingerprint, flight.names(successor.fingerprint))
+            reply.fingerprint = successor.fingerprint
+        self._launch([flight], found)
+
+    def _launch(self, flights: list[Flight], route: Route) -> None:
+        for flight in flights:
+            flight.prefill, flight.decode, flight.spare = route.prefill, route.decode, route.spare
+            flight.fingerprint, flight.flushed = route.reader.fingerprint, False
+            flight.first_position = len(flight.output)
+            for worker in flight.workers:
+                flight.assign(worker)
+            if flight.prefill and flight is not flights[0]:
+                flight.set_load(flight.prefill, 0)  # the prompt is read once
+        head = flights[0]
+        route.reader.expect_to_read(head.job.id, Unread(route.reading.seconds, head.names(head.fingerprint)))
+        self._submit(head, route.reader, route.reading)
+
+    def _ask_to_move(self, flight: Flight, source: Worker) -> None:
+        flight.refuge = self.router.refuge(source, flight.job, len(flight.output))
+        if flight.refuge:
+            flight.assign(flight.refuge)  # now, or all of one step's streams would count on the same place
+            self._send(source, Move(flight.job.id, flight.attempt))
+
+    def _move(self, flight: Flight, source: Worker) -> None:
+        """From here on it is a handoff like any other, with a decode worker in prefill's place."""
+        refuge = flight.refuge or self.router.refuge(source, flight.job, len(flight.output))
+        if refuge is None:
+            self._retry(flight, f"{source.id} drains, and its stream has nowhere to move", counts=False)
+            return
+        flight.prefill, flight.decode, flight.refuge, flight.family = source, refuge, None, []
+        flight.first_position = len(flight.output)
+        self.moves += 1
+        flight.assign(refuge)
+        self._submit(flight, refuge)
+
+    def _submit(self, flight: Flight, worker: Worker, reading: Reading | None = None) -> None:
+        hand_off = worker is flight.prefill and flight.decode is not None
+        source = flight.prefill.info.peer if flight.prefill and worker is flight.decode else None
+        output = flight.output[: flight.first_position]
+        members = [each for each in flight.family if each.family]  # that have not been withdrawn
+        for each in members or [flight]:
+            each.sent[worker] = worker.heard + worker.silent
+        job, family = (flight.family or [flight])[0].job, {each.job.id: each.job.choice for each in members}
+        prompt, loan = flight.prompt, None
+        if prompt.keepers.get(worker):
+            job = replace(job, prompt=[])
+        elif prompt.name:
+            prompt.keepers[worker] = True
+        if reading and reading.lender:
+            loan = Loan(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
+        spare_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None
+        self._send(
+            worker,
+            Submit(
+                job,
+                flight.attempt,
+                output,
+                hand_off,
+                source,
+                family,
+                loan,
+                spare_from,
+                flight.flushed,
+                prompt.name,
+            ),
+        )
+
+    def _take(self, flight: Flight, worker: Worker, arrived: Token) -> None:
+        if arrived.request in worker.queued:
+            worker.unreported.append(worker.queued.pop(arrived.request))
+            worker.has_read(arrived.request)
+        if worker is flight.decode:
+            self.queued.discard(arrived.request)
+        flight.early[arrived.position] = arrived
+        while token := flight.early.pop(len(flight.output), None):
+            flight.output.append(token.id)
+            cached = flight.cached_tokens or 0
+            self._actions.append(
+                Deliver(token.request, token.id, token.finish, cached, token.score, flight.fingerprint)
+            )
+            if flight.prefill:
+                flight.set_load(flight.prefill, 0)
+                if token.position > flight.first_position:
+                    del flight.prefill.requests[token.request]
+                    flight.prefill = None  # decode has committed
+            if flight.decode:
+                flight.set_load(flight.decode, len(flight.job.prompt) + len(flight.output))
+            if token.finish:
+                self.cancel(token.request)
+                return
+        if worker.status.draining and worker is flight.decode and not (flight.prefill or flight.refuge):
+            self._ask_to_move(flight, worker)
+
+    def _retry(self, flight: Flight, reason: str, *, alone: bool = False, counts: bool = True) -> None:
+        """An attempt `counts` unless the request cannot have been the cause of its failure."""
+        self._withdraw(flight)
+        flight.attempt += 1
+        if len(flight.output) - flight.failed_at >= PROGRESS_TOKENS:
+            flight.failures = 0
+        flight.failures, flight.failed_at = flight.failures + counts, len(flight.output)
+        if flight.failures == MAX_ATTEMPTS:
+            self._give_up(flight, unavailable(f"{reason}, and that was the last of {MAX_ATTEMPTS} attempts"))
+            return
+        try:
+            self._relaunch(flight, alone=alone)
+        except WeightsChanged as error:
+            self._give_up(flight, error)
+            return
+        except ApiError as error:
+            stranded = self._stranded[flight] = _Stranded(unavailable(f"{reason}, and {error}"))
+            if not self._patience:
+                self._give_up(flight, stranded.error)
+                return
+        self.retries += 1
+        self._actions.append(Retried(flight.job.id, reason))
+
+    def _give_up(self, flight: Flight, error: ApiError) -> None:
+        self.cancel(flight.job.id)
+        self._actions.append(GiveUp(flight.job.id, error))
+
+    def _withdraw(self, flight: Flight) -> None:
+        head, flight.family = flight.family[0].job.id if flight.family else "", []
+        for worker in flight.workers:
+            if worker in flight.sent:
+                self._send(worker, Cancel(flight.job.id, flight.attempt, head))
+        flight.leave_workers()
+
+    def _send(self, worker: Worker, message: ToWorker) -> None:
+        if self.router.workers.get(worker.id) is worker:  # or it has been lost
+            self._actions.append(Send(worker.id, message))

@@ -1,0 +1,1 @@
+"""The server, the gate and the routes."""

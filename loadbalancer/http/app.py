@@ -1,0 +1,80 @@
+"""The load balancer's process."""
+
+import functools
+import gc
+import logging
+import socket
+import sys
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from common import discovery
+from common.host import heap, network
+from common.serving import StopSignals, race, serve_http
+from common.settings import BalancerSettings
+from loadbalancer.errors import ApiError
+from loadbalancer.http.access import Access
+from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.routes import ROUTES, Route
+from loadbalancer.http.schema import openapi
+
+log = logging.getLogger(__name__)
+
+
+async def run_balancer(settings: BalancerSettings, listener: socket.socket) -> None:
+    heap.share_among_threads()
+    await discovery.check_etcd(settings)
+    signals, frontend = StopSignals(), Frontend(settings)
+    app = create_app(frontend)
+    gc.freeze()
+    sys.setswitchinterval(0.001)  # the loop waits this long for each busy thread, at each of its system calls
+    log.info("listening at %s", network.local_url(listener))
+    if not (settings.etcd or settings.decode):
+        log.warning("there are no workers to find. Give --etcd URL or --decode URL, or POST /register.")
+    stopped = signals.wait(frontend.gate.drain, settings.drain_timeout)
+    await race(stopped, frontend.cluster.run(), serve_http(app, listener))
+    await frontend.telemetry.tracer.flush()
+
+
+def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def create_app(frontend: Frontend) -> FastAPI:
+    app, settings = FastAPI(title="kvbaton", redoc_url=None), frontend.settings
+    app.openapi = functools.cache(openapi)  # type: ignore[method-assign]
+    access = Access(settings)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after"],
+        )
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        # So that a client's next try can reach another load balancer.
+        closing = {"connection": "close"} if frontend.gate.draining else {}
+        return _json(error.body(), error.status, error.headers() | closing)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+        return _json(refusal.body(), error.status_code, dict(error.headers or {}))
+
+    async def answer(route: Route, http: Request) -> Response:
+        if route.need:
+            access.check(route.need, http)
+        reply = await route.handler(frontend, http)
+        return reply if isinstance(reply, Response) else _json(reply)
+
+    for route in ROUTES:
+        for path in route.paths.split():
+            app.add_route(path, functools.partial(answer, route), route.methods.split())
+    return app

@@ -1,0 +1,217 @@
+"""SGLang's POST /generate."""
+
+import time
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+from pydantic import AliasChoices, Field
+
+from common.messages import MAX_TOP_SCORES, Score
+from loadbalancer.budget import ANSWERS, ECHO_BYTES
+from loadbalancer.errors import Aborted, ApiError
+from loadbalancer.http.dialects.openai import DONE, cut_off
+from loadbalancer.http.generation.answers import Answer, Backlog, Order, Piece, Served
+from loadbalancer.http.generation.lacking import LACKING
+from loadbalancer.http.generation.options import Body, Count, Options, Salt, TokenIds, parse
+from loadbalancer.http.generation.written import HOLE, Parts, Written, filled
+from loadbalancer.text.constraints import grammar_for
+from loadbalancer.text.tokenizer import Text
+
+LARGE_EVENT_BYTES = 1024
+Entry = tuple[float | None, int, str | None]  # a log-probability, its token, and that one's text
+Rid = Annotated[str, Field(max_length=256)]
+Top = Annotated[int, Field(ge=0, le=MAX_TOP_SCORES)]
+Start = Annotated[int, Field(ge=-1, lt=2**31)]
+A_BATCH = Field(min_length=1, max_length=ANSWERS.most, fail_fast=True)
+
+
+class SamplingParams(Options):
+    max_tokens: Count | None = Field(128, validation_alias=AliasChoices("max_new_tokens", "max_tokens"))
+    min_tokens: Count = Field(0, validation_alias=AliasChoices("min_new_tokens", "min_tokens"))
+    seed: int | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
+
+
+class GenerateRequest(Body):
+    """A field that is a list has a value for each prompt."""
+
+    lacking = LACKING
+
+    model: str | None = None
+    text: str | Annotated[list[str], A_BATCH] | None = None
+    input_ids: TokenIds | Annotated[list[TokenIds], A_BATCH] | None = None
+    sampling_params: SamplingParams | Annotated[list[SamplingParams], A_BATCH] = (
+        SamplingParams.model_validate({})
+    )
+    rid: Rid | Annotated[list[Rid], A_BATCH] | None = None
+    return_logprob: bool | Annotated[list[bool], A_BATCH] = False
+    logprob_start_len: Start | Annotated[list[Start], A_BATCH] = -1
+    top_logprobs_num: Top | Annotated[list[Top], A_BATCH] = 0
+    return_text_in_logprobs: bool = False
+    cache_salt: Salt | Annotated[list[Salt], A_BATCH] = ""
+    extra_key: Salt | Annotated[list[Salt], A_BATCH] = ""
+    stream: bool = False
+
+
+class Ending(Struct, omit_defaults=True):
+    type: Literal["stop", "length", "abort"]
+    matched: str | int | None = None
+    length: int | None = None
+
+
+class MetaInfo(Struct):
+    id: str
+    system_fingerprint: str
+    finish_reason: Ending | None
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    e2e_latency: float | UnsetType = UNSET
+    input_token_logprobs: list[Entry] | UnsetType = UNSET
+    output_token_logprobs: list[Entry] | UnsetType = UNSET
+    input_top_logprobs: list[list[Entry] | None] | UnsetType = UNSET
+    output_top_logprobs: list[list[Entry] | None] | UnsetType = UNSET
+
+
+class Generated(Struct):
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int | UnsetType = UNSET
+
+
+class Generate:
+    templated = False
+
+    def __init__(self, body: bytes, name: str) -> None:
+        request = self.request = parse(GenerateRequest, body)
+        self.model, self.stream, self._name = request.model, request.stream, name
+        if (request.text is None) == (request.input_ids is None):
+            raise ApiError(400, "give either text or input_ids", "text")
+        given: Any = request.input_ids if request.text is None else request.text
+        self._batch = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
+        self._count = len(given) if self._batch else 1
+        self._options: list[SamplingParams] = self._each("sampling_params")
+        self.constrained = any(each.constraints() for each in self._options)
+        self._listed = self._batch or self._options[0].n > 1
+        self._orders: list[Order] = []  # of each answer
+        self._results: dict[int, Written] = {}
+        self._finished: set[int] = set()
+        self._backlog, self._began, self.kept_bytes = Backlog(), time.monotonic(), 0
+
+    def orders(self, served: Served) -> list[Order]:
+        served.budget.spend(ANSWERS, sum(each.n for each in self._options), "sampling_params.n")
+        orders, param = [], "input_ids" if self.request.text is None else "text"
+        prompts = self._each(param) if self._batch else [getattr(self.request, param)]
+        names = "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "cache_salt", "extra_key"
+        for prompt, options, rid, scored, start, top, *salts in zip(
+            prompts, self._options, *map(self._each, names), strict=True
+        ):
+            tokens = served.tokens(prompt, param)
+            if scored and start >= len(tokens):
+                raise ApiError(
+                    400,
+                    f"logprob_start_len is past the prompt's {len(tokens)} tokens. Lower it.",
+                    "logprob_start_len",
+                )
+            grammar = grammar_for(options.constraints(), served.text, served.budget)
+            orders.append(order := Order(tokens, options, grammar, alias=rid, more_salts=tuple(salts)))
+            if scored:
+                # As in SGLang, the token at the start is listed, but without a score.
+                order.top_scores, order.score_from = top, len(tokens) if start < 0 else start + 1
+                order.repeats_prompt = True
+            self._orders += [order] * options.n
+        return orders
+
+    def opening(self, order: Order, served: Served) -> Written:
+        written = Written()
+        for run in order.scored_prompt((order.score_from or 1) - 1):
+            served.budget.check()
+            meta = MetaInfo("", "", None, len(order.prompt))
+            meta.input_token_logprobs, meta.input_top_logprobs = self._entries(order, run, served.text)
+            served.budget.spend(ECHO_BYTES, written.grow(Generated("", [], meta)), "logprob_start_len")
+        return written
+
+    def take(self, piece: Piece, served: Served) -> Parts:
+        """Each event has all that its answer has had so far. So a large one gives way to the next."""
+        answer, is_full = piece.answer, self._backlog.fills_with(piece)
+        if self.stream and (piece.place + 1 == answer.generated or not self._is_large(answer)):
+            self._write(served)
+            return _event(self._results[answer.index])
+        if is_full:
+            self._write(served)
+        return []
+
+    def _is_large(self, answer: Answer) -> bool:
+        parts = self._results.get(answer.index), answer.order.opening
+        return sum(each.bytes for each in parts if each) > LARGE_EVENT_BYTES
+
+    def end(self, served: Served, error: ApiError | None) -> Parts:
+        if error and not isinstance(error, Aborted):
+            return cut_off(error, stream=self.stream)
+        self._write(served)
+        aborted = [index for index in range(len(self._orders)) if index not in self._finished]
+        for index in aborted:
+            self._result(index, served).grow({"meta_info": self._ending(Ending("abort"))})
+        if self.stream:
+            return [*(part for index in aborted for part in _event(self._results[index])), DONE]
+        results = [self._results[index] for index in sorted(self._results)]
+        return filled(msgspec.json.encode([HOLE] * len(results) if self._listed else HOLE), results)
+
+    def _each(self, name: str) -> list[Any]:
+        value, count = getattr(self.request, name), self._count
+        if isinstance(value, list) and len(value) != count:
+            raise ApiError(
+                400, f"{name} has {len(value)} values for {count} prompts. Give one for each.", name
+            )
+        return value if isinstance(value, list) else [value] * count
+
+    def _result(self, index: int, served: Served) -> Written:
+        if index not in self._results:
+            order = self._orders[index]
+            meta = MetaInfo(order.alias or self._name, served.system_fingerprint, None, len(order.prompt))
+            self._results[index] = (order.opening or Written()).copy()
+            self._results[index].grow(Generated("", [], meta, index if self._listed else UNSET))
+        return self._results[index]
+
+    def _write(self, served: Served) -> None:
+        for answer, pieces in self._backlog.take():
+            self.kept_bytes += self._result(answer.index, served).grow(
+                self._delta(answer, pieces, served.text)
+            )
+
+    def _delta(self, answer: Answer, pieces: list[Piece], text: Text) -> dict[str, object]:
+        tokens, last = [(each.token, each.score) for each in pieces if each.token is not None], pieces[-1]
+        count = last.place + (last.token is not None)
+        meta: dict[str, object] = {"completion_tokens": count, "cached_tokens": answer.cached_tokens}
+        if answer.order.top_scores is not None:
+            meta["output_token_logprobs"], tops = self._entries(answer.order, tokens, text)
+            meta |= {} if tops is UNSET else {"output_top_logprobs": tops}
+        if last.finish:
+            self._finished.add(answer.index)
+            stopped = last.finish == "stop"
+            meta |= self._ending(
+                Ending("stop", answer.stopped_by) if stopped else Ending("length", length=count)
+            )
+        written = "".join([piece.text for piece in pieces])
+        return {"text": written, "output_ids": [token for token, _ in tokens], "meta_info": meta}
+
+    def _ending(self, ending: Ending) -> dict[str, object]:
+        return {"finish_reason": ending, "e2e_latency": time.monotonic() - self._began}
+
+    def _entries(
+        self, order: Order, tokens: list[tuple[int, Score | None]], text: Text
+    ) -> tuple[list[Entry], list[list[Entry] | None] | UnsetType]:
+        """The tokens' own, and those of the likeliest in their places."""
+
+        def entry(token: int, logprob: float | None) -> Entry:
+            return logprob, token, text.token_text(token) if self.request.return_text_in_logprobs else None
+
+        own = [entry(token, score.logprob if score else None) for token, score in tokens]
+        if not order.top_scores:
+            return own, UNSET
+        return own, [[entry(*each) for each in score.top] if score else None for _, score in tokens]
+
+
+def _event(result: Written) -> Parts:
+    return [b"data: ", *result.parts(), b"\n\n"]

@@ -1,0 +1,153 @@
+"""A chat's messages and tools, and the prompt that they make."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from loadbalancer.errors import ApiError
+from loadbalancer.http.generation.options import Body, Schema
+from loadbalancer.text.template import Template
+
+MAX_MESSAGES = 1 << 16
+MAX_ARGUMENT_ITEMS = 1 << 20  # in all of a chat's past calls; each is a token or more
+TEXT_TYPES = ("text", "input_text", "output_text")
+MEDIA = ("image_url", "audio_url", "video_url", "input_audio", "image_embeds", "file")
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not isinstance(part, dict):
+            raise ValueError("only text parts are supported")
+        # vLLM tells a part with no type by its keys.
+        kind = part.get("type") or next((key for key in MEDIA if part.get(key)), "text")
+        if kind not in TEXT_TYPES:
+            raise ValueError(f"only text parts are supported, and not {kind!r:.40}")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs its text")
+    return "\n".join(part["text"] for part in content)
+
+
+class Called(Body):
+    name: str
+    arguments: str = "{}"
+
+
+class PastCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Body):
+    lacking = {
+        "audio": [],
+        "function_call": [],
+        "partial": [False],
+        "prefix": [False],
+        "task": [],
+        "tools": [[]],
+    }
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | None, BeforeValidator(_joined, str | list[TextPart] | None)] = None
+    refusal: str | None = Field(None, exclude=True)
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[PastCall] | None = Field(None, max_length=1024, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _as_templates_know_it(self) -> "Message":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("it needs its content")
+        self.role = "system" if self.role == "developer" else self.role
+        self.tool_calls = self.tool_calls or None
+        self.content = self.content or self.refusal or self.content
+        return self
+
+
+class Function(Body):
+    lacking = {"defer_loading": [False]}
+
+    name: str = Field(pattern=r"^[^\s<>\[\]{}]{1,128}$")
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = Field(False, exclude=True)  # it is for the grammar, and not for the prompt
+
+
+class Tool(Body):
+    lacking = Function.lacking
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class Conversation(Body):
+    messages: Messages | None = None
+    tools: list[Tool] = Field([], max_length=512, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def rendered(self, template: Template, check: Callable[[], None] | None = None) -> str:
+        """`check` is called regularly, and may raise to end the work."""
+        for name in ("messages", "tools", "chat_template"):
+            if self.chat_template_kwargs.get(name) is not None:
+                param = f"chat_template_kwargs.{name}"
+                raise ApiError(
+                    400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter"
+                )
+        _check_arguments(self.messages or [])
+        if self.add_generation_prompt and self.continue_final_message:
+            message = "continue_final_message and add_generation_prompt exclude each other. Set only one."
+            raise ApiError(400, message, "continue_final_message")
+        variables = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return template.render(
+            [message.model_dump(exclude_none=True) for message in self.messages or ()],
+            [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
+            variables
+            | {
+                "add_generation_prompt": not self.continue_final_message
+                and self.add_generation_prompt is not False
+            }
+            | {"continue_final_message": self.continue_final_message}
+            | self.chat_template_kwargs,
+            check,
+        )
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """They are JSON within a string, so no check of the body has seen inside them."""
+    items = 0
+    for at, message in enumerate(messages):
+        for number, call in enumerate(message.tool_calls or ()):
+            arguments, fault = call.function.arguments, None
+            if (items := items + sum(map(arguments.count, "[{,"))) > MAX_ARGUMENT_ITEMS:
+                fault = f"the calls up to here hold over {MAX_ARGUMENT_ITEMS:,} items. Shorten the chat."
+            else:
+                try:
+                    json.dumps(json.loads(arguments), ensure_ascii=False).encode()
+                except UnicodeEncodeError:
+                    fault = "it holds half of a surrogate pair. Send whole characters."
+                except RecursionError:
+                    fault = "it nests too deep. Flatten it."
+                except ValueError:
+                    pass  # a model wrote it, and the template gets it as it is
+            if fault:
+                param = f"messages.{at}.tool_calls.{number}.function.arguments"
+                raise ApiError(400, f"{param}: {fault}", param)

@@ -1,0 +1,184 @@
+"""What OpenAI's completions and chat completions share."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+from pydantic import Field, model_validator
+
+from loadbalancer.errors import ApiError
+from loadbalancer.http.generation.answers import Answer, Backlog, Order, Piece, Served
+from loadbalancer.http.generation.options import Body, Group, Options, Schema
+from loadbalancer.http.generation.written import HOLE, Parts, Written, filled
+from loadbalancer.text.constraints import Constraint
+
+DONE = b"data: [DONE]\n\n"
+WRAPPER = ("name", "description", "strict", "schema")  # the fields that OpenAI puts around a schema
+C = TypeVar("C")
+
+
+class StreamOptions(Group):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Body):
+    schema_: Schema = Field({}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_or_without_its_wrapper(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and raw.get("schema") is None:
+            return {"schema": {name: value for name, value in raw.items() if name not in WRAPPER}}
+        return raw
+
+
+class ResponseFormat(Group):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+
+    def demanded(self) -> Schema | None:
+        given = [each for each in (self.schema_, self.json_schema and self.json_schema.schema_) if each]
+        if given and (self.type == "text" or given[0] != given[-1]):
+            cause = "the type text takes no schema" if self.type == "text" else "it has two schemas"
+            raise ApiError(
+                400, f"response_format: {cause}. Give json_schema, and one schema.", "response_format"
+            )
+        if self.type == "json_schema" and self.schema_ is None and self.json_schema is None:
+            raise ApiError(400, "response_format needs its json_schema", "response_format.json_schema")
+        bare: dict[str, Schema] = {"json_object": {"type": "object"}, "json_schema": {}}
+        return given[0] if given else bare.get(self.type)
+
+
+class Generation(Options):
+    model: str | None = None
+    rid: str | None = Field(None, max_length=256)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
+    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    def model_post_init(self, _: Any) -> None:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+
+    def constraints(self) -> list[Constraint]:
+        schema = self.response_format.demanded()
+        return super().constraints() + (
+            [] if schema is None else [Constraint("response_format", "json", schema)]
+        )
+
+
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+
+
+class Reply(Struct, Generic[C], omit_defaults=True):
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[C]
+    usage: Usage | None = None
+
+
+def event(body: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)
+
+
+def cut_off(error: ApiError, *, stream: bool) -> Parts:
+    """Without this event, OpenAI's clients would take the stream for a finished one."""
+    if not stream:
+        raise error
+    return [event(error.body())]
+
+
+class Dialect(ABC):
+    """One request in OpenAI's shapes. A subclass reads its prompts, and writes its choices."""
+
+    kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
+    templated = False
+
+    def __init__(self, request: Generation, name: str) -> None:
+        self.model, self.stream, self.constrained = request.model, request.stream, bool(request.constraints())
+        self._generation, self._name, self._created = request, name, int(time.time())
+        self._usage = Usage(0, 0, 0, CachedTokens(0))
+        options = request.stream_options
+        self._running_usage = (
+            self._usage if options.include_usage and options.continuous_usage_stats else None
+        )
+        self._backlog, self._choices = Backlog(), dict[int, Written]()
+        self.kept_bytes = 0
+
+    @abstractmethod
+    def orders(self, served: Served) -> list[Order]: ...
+
+    @abstractmethod
+    def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Struct:
+        """For an answer's next pieces."""
+
+    def opening(self, order: Order, served: Served) -> Written:
+        return Written()
+
+    def complete(self, choice: Written) -> Written:
+        """A whole reply's choice, from all its deltas."""
+        return choice
+
+    def take(self, piece: Piece, served: Served) -> Parts:
+        self._count(piece)
+        if not self.stream:
+            if self._backlog.fills_with(piece):
+                self._write(served)
+            return []
+        choice, opening = self.choice(piece.answer, [piece], served), piece.answer.order.opening
+        if opening is None or piece.place:
+            return [event(self._reply(served, [choice], self._running_usage))]
+        (first := opening.copy()).grow(choice)
+        return filled(event(self._reply(served, [HOLE], self._running_usage)), [first])
+
+    def end(self, served: Served, error: ApiError | None) -> Parts:
+        if error:
+            return cut_off(error, stream=self.stream)
+        if self.stream:
+            wanted = self._generation.stream_options.include_usage
+            return [event(self._reply(served, [], self._usage)), DONE] if wanted else [DONE]
+        self._write(served)
+        choices = [self.complete(self._choices[index]) for index in sorted(self._choices)]
+        return filled(msgspec.json.encode(self._reply(served, [HOLE] * len(choices), self._usage)), choices)
+
+    def _write(self, served: Served) -> None:
+        for answer, pieces in self._backlog.take():
+            if answer.index not in self._choices:
+                self._choices[answer.index] = (answer.order.opening or Written()).copy()
+            self.kept_bytes += self._choices[answer.index].grow(self.choice(answer, pieces, served))
+
+    def token_ids(self, pieces: Iterable[Piece]) -> list[int] | None:
+        return (
+            [each.token for each in pieces if each.token is not None]
+            if self._generation.return_token_ids
+            else None
+        )
+
+    def _reply(self, served: Served, choices: list[object], usage: Usage | None) -> Reply[object]:
+        kind = self.kinds[self.stream]
+        return Reply(self._name, kind, self._created, served.name, served.system_fingerprint, choices, usage)
+
+    def _count(self, piece: Piece) -> None:
+        usage, answer = self._usage, piece.answer
+        if answer.choice == piece.place == 0:
+            usage.prompt_tokens += len(answer.order.prompt)
+            usage.prompt_tokens_details.cached_tokens += answer.cached_tokens
+        usage.completion_tokens += piece.token is not None
+        usage.total_tokens = usage.prompt_tokens + usage.completion_tokens

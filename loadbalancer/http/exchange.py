@@ -1,0 +1,203 @@
+"""One generation request over HTTP, from its headers to its last byte or its client's leaving."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from fastapi import Request, Response
+from msgspec.structs import replace
+from starlette.types import Receive, Scope, Send
+
+from common.telemetry.logs import about
+from loadbalancer.dispatch.events import Events
+from loadbalancer.dispatch.flights import WeightsChanged
+from loadbalancer.errors import ApiError
+from loadbalancer.http.dialects.openai import event
+from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.generation import answers
+from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
+from loadbalancer.http.generation.jobs import TOKEN_BYTES, Batch, Namer, batch_of
+from loadbalancer.http.generation.options import CONSTRAINT_FIELDS, Body
+from loadbalancer.http.generation.written import Parts, Written
+from loadbalancer.http.memory import Stage
+from loadbalancer.http.outbox import Outbox
+from loadbalancer.http.telemetry import Account
+from loadbalancer.http.visit import Left, Visit
+
+log = logging.getLogger(__name__)
+
+LIGHT_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a thread
+LIGHT_SCORES = 32
+START_BYTES, TURN_BYTES = (
+    8 << 10,
+    256 << 10,
+)  # what starting a job counts for, and how much goes between yields
+PROMPTS = {"prompt", "messages", "text", "input_ids"}
+
+
+class Dialect(Protocol):
+    """One request, in one API's shapes."""
+
+    model: str | None
+    stream: bool
+    constrained: bool
+    templated: bool
+    kept_bytes: int  # of its reply so far
+
+    @property
+    def request(self) -> Body: ...
+
+    def orders(self, served: Served) -> list[Order]:
+        """Unless it is light, it is called off the event loop."""
+
+    def opening(self, order: Order, served: Served) -> Written:
+        """What each answer to an order that `repeats_prompt` begins with."""
+
+    def take(self, piece: Piece, served: Served) -> Parts:
+        """Its event, if this is a stream."""
+
+    def end(self, served: Served, error: ApiError | None) -> Parts:
+        """A stream's last events, or else the whole body. Only then may it raise the error."""
+
+
+class Exchange(Response):
+    """Runs the jobs for exactly as long as the client listens, streamed or not, queued or running."""
+
+    def __init__(
+        self, dialect: Callable[[bytes, str], Dialect], prefix: str, frontend: Frontend, http: Request
+    ) -> None:
+        super().__init__()
+        self._frontend, self._http, self._dialect = frontend, http, dialect
+        self._name = f"{prefix}-{uuid.uuid4().hex}"
+        self._account = Account(
+            frontend.telemetry, self._name, http.scope["path"], http.headers.get("traceparent", "")
+        )
+        self._answers: dict[str, Answer] = {}  # by their jobs' ids
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outbox, last_words = Outbox(scope, send, [(b"x-request-id", self._name.encode())]), b""
+        try:
+            with self._frontend.gate.admit(self._http) as visit:
+                try:
+                    await visit.serve(partial(self._answer, visit, outbox))
+                finally:
+                    self._account.arrived_whole = visit.holder.stage is not Stage.ARRIVING
+        except Left:
+            pass
+        except Exception as error:
+            self._account.failed(error)
+            if not (outbox.begun and isinstance(error, ApiError)):
+                raise
+            last_words = event(error.body()) if outbox.between_events else b""
+        finally:
+            self._finish()
+            self._account.close()
+        if last_words:
+            await outbox.write([last_words], last=True)
+
+    def _finish(self) -> None:
+        self._frontend.cluster.finish(self._answers)
+        self._answers = {}
+
+    async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        try:
+            await self._attempt(visit, outbox)
+        except WeightsChanged:  # the new weights may have another tokenizer or template
+            self._finish()
+            await self._attempt(visit.again(), outbox)
+
+    async def _attempt(self, visit: Visit, outbox: Outbox) -> None:
+        async with visit.parsed(lambda body: self._dialect(body, self._name)) as dialect:
+            served = self._frontend.served(dialect.model, visit.budget)
+            namer = self._frontend.cluster.dispatcher.page_namer(served.fingerprint)
+            prepare = partial(self._prepare, dialect, served, namer)
+            if not dialect.constrained:
+                is_light = len(visit.body) <= LIGHT_BODY_BYTES and not dialect.templated
+                batch = prepare() if is_light else await visit.off_loop(prepare)
+        if dialect.constrained:  # with no turn in another lane, since it may wait long for the compiler
+            batch = await visit.off_loop(prepare, "grammar")
+        visit.hold("request", batch.bytes)
+        visit.enter(Stage.RUNNING)
+        events = Events(visit.holder.hold)
+        await self._start(batch, served, events, buffered=not dialect.stream)
+        if dialect.stream and not outbox.begun:
+            await outbox.begin_stream()
+        rest = await self._relay(dialect, served, events, visit, outbox)
+        await (outbox.write(rest, last=True) if dialect.stream else outbox.whole(rest))
+
+    def _prepare(self, dialect: Dialect, served: Served, namer: Namer) -> Batch:
+        if self._frontend.settings.log_prompts:
+            prompts = dialect.request.model_dump_json(include=PROMPTS, exclude_none=True)
+            log.info("%s", prompts, extra=about(self._name))
+        orders = dialect.orders(served)
+        dialect.request.forget({*PROMPTS, "tools"})
+        for order in orders:
+            order.options.forget(CONSTRAINT_FIELDS)
+        return batch_of(orders, dialect.request, served, namer, self._account.span.traceparent)
+
+    async def _start(self, batch: Batch, served: Served, events: Events, *, buffered: bool) -> None:
+        """A batch is let in whole or not at all."""
+        cluster = self._frontend.cluster
+        rooms = [
+            cluster.router.room_after(len(each.job.prompt), served.fingerprint) for each in batch.entries
+        ]
+        # With no decode worker left by now, routing says so.
+        jobs = [each.within(room) for each, room in zip(batch.entries, rooms, strict=True)]
+        sent = 0
+        for entry, job in zip(batch.entries, jobs, strict=True):
+            order, first = entry.order, len(self._answers)
+            ids = [f"{self._name}.{at}" if at else self._name for at in range(first, first + order.options.n)]
+            for choice, request in enumerate(ids):
+                self._answers[request] = Answer(first + choice, choice, order, served.text)
+            cluster.dispatcher.start(
+                replace(job, id=ids[0]),
+                served.fingerprint,
+                ids[1:],
+                let_in=first > 0,
+                names=entry.page_names,
+                model=served.name,
+                beside=self._name if first else None,
+                buffered=buffered,
+            )
+            cluster.listen(ids, events, {self._name, order.alias or self._name})
+            sent += START_BYTES + len(job.grammar) + 4 * len(job.prompt)
+            if sent > TURN_BYTES and entry is not batch.entries[-1]:
+                sent = 0
+                await asyncio.sleep(0)
+
+    async def _relay(
+        self, dialect: Dialect, served: Served, events: Events, visit: Visit, outbox: Outbox
+    ) -> Parts:
+        unfinished, stop = dict(self._answers), self._frontend.cluster.cancel
+        taken = opened_bytes = 0
+        try:
+            while unfinished:
+                pieces = await answers.next_pieces(unfinished, events, stop)
+                if not taken:
+                    served = served._replace(fingerprint=pieces[0].answer.fingerprint)
+                    if dialect.stream:
+                        visit.forget_body()
+                parts: Parts = []
+                for piece in pieces:
+                    if (order := piece.answer.order).repeats_prompt and order.opening is None:
+                        write = partial(dialect.opening, order, served)
+                        is_light = order.prompt_scores_asked + len(order.echo) // 100 <= LIGHT_SCORES
+                        order.opening = write() if is_light else await visit.off_loop(write, "reply")
+                        opened_bytes += order.opening.bytes
+                    parts += dialect.take(piece, served)
+                taken += len(pieces)
+                visit.holder.hold("reply", dialect.kept_bytes + opened_bytes + taken * TOKEN_BYTES)
+                if parts:
+                    await outbox.write(parts)
+                self._account.sent(pieces, last=not unfinished)
+                if events.waiting:
+                    await asyncio.sleep(0)
+        except WeightsChanged:
+            raise
+        except ApiError as error:
+            self._account.failed(error)
+            return dialect.end(served, error)
+        return dialect.end(served, None)

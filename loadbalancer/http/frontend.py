@@ -1,0 +1,41 @@
+"""What all of a load balancer's routes share."""
+
+import asyncio
+import time
+
+from fastapi import Request
+
+from common.settings import BalancerSettings
+from loadbalancer.budget import Budget
+from loadbalancer.cluster import Cluster
+from loadbalancer.http.gate import Gate
+from loadbalancer.http.generation.answers import Served
+from loadbalancer.http.generation.options import B, parse
+from loadbalancer.http.telemetry import Telemetry
+from loadbalancer.text.template import Style
+
+
+class Frontend:
+    def __init__(self, settings: BalancerSettings) -> None:
+        self.settings, self.started, self._style = settings, int(time.time()), Style.of(settings)
+        self.cluster = Cluster(settings)
+        self.router = self.cluster.router
+        self.gate = Gate(self.cluster.dispatcher, settings.max_queued_requests, settings.request_memory << 20)
+        self.telemetry = Telemetry(self.cluster.dispatcher, self.gate, settings.otlp_endpoint)
+        self.probe: asyncio.Task[None] | None = None  # /health_generate's latest
+
+    def served(self, model: str | None, budget: Budget) -> Served:
+        worker = self.router.exemplar(model)
+        info, text = worker.info, self.cluster.text(worker)
+        longest = self.router.longest(worker.fingerprint)
+        return Served(info.model, worker.fingerprint, text, self._style, info.vocab_size, longest, budget)
+
+    async def read(self, http: Request, schema: type[B]) -> B:
+        """An operator's request."""
+
+        async def parsed() -> B:
+            async with visit.parsed(lambda body: parse(schema, body)) as request:
+                return request
+
+        with self.gate.admit(http, operator=True) as visit:
+            return await visit.serve(parsed)

@@ -1,0 +1,75 @@
+"""Who gets in, and how many at once. A refusal costs no parsing and no tokenizing."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from fastapi import Request
+
+from common.host.heap import Trimmer
+from loadbalancer.dispatch.dispatcher import Dispatcher
+from loadbalancer.errors import overloaded, unavailable
+from loadbalancer.http.lanes import Lanes
+from loadbalancer.http.memory import Memory, Stage
+from loadbalancer.http.visit import Visit
+
+log = logging.getLogger(__name__)
+
+DRAIN_POLL_S = 0.05
+TRIM_BYTES = 4 << 20
+
+
+class Gate:
+    def __init__(self, dispatcher: Dispatcher, max_queued: int, memory_bytes: int) -> None:
+        self._dispatcher, self._max_queued = dispatcher, max_queued
+        self.memory, self._lanes = Memory(memory_bytes), Lanes()
+        self._trimmer = Trimmer()
+        self.draining = False
+        self._inside = 0
+        # With whole bodies, and no worker yet. An unfinished one takes no place, or it could take them all.
+        self._waiting: set[Visit] = set()
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting) + len(self._dispatcher.queued)
+
+    def check_open(self) -> None:
+        if self.draining:
+            raise unavailable("this load balancer is shutting down")
+
+    async def drain(self) -> None:
+        log.info("draining %d requests", self._inside)
+        self.draining = True
+        while self._inside:
+            await asyncio.sleep(DRAIN_POLL_S)
+
+    @contextlib.contextmanager
+    def admit(self, http: Request, *, operator: bool = False) -> Iterator[Visit]:
+        """Lasts until the response's last byte. No full queue keeps an operator out."""
+        if not operator:
+            self.check_open()
+            self._check_queue()
+            self._dispatcher.router.check_room()
+        visit = Visit(http, self.memory, self._lanes, (lambda _: None) if operator else self._moved)
+        self._inside += 1
+        try:
+            yield visit
+        finally:
+            self._inside -= 1
+            self._waiting.discard(visit)
+            if visit.holder.bytes > TRIM_BYTES:
+                self._trimmer.trim_soon()
+            visit.forget_body()
+            self.memory.leave(visit.holder)
+
+    def _check_queue(self) -> None:
+        if self.queued >= self._max_queued:
+            raise overloaded(f"{self.queued} requests are queued already")
+
+    def _moved(self, visit: Visit) -> None:
+        if visit.holder.stage is Stage.WAITING:
+            self._check_queue()
+            self._waiting.add(visit)
+        else:
+            self._waiting.discard(visit)  # from here on the dispatcher counts it

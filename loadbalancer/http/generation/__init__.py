@@ -1,0 +1,1 @@
+"""What the dialects share: options in, and pieces of text out."""

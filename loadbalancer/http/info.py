@@ -1,0 +1,182 @@
+"""The routes that say what is served, and how it fares."""
+
+import asyncio
+import uuid
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+
+from common.messages import Job
+from common.profile import Profile
+from common.telemetry.logs import redact
+from loadbalancer.dispatch.dispatcher import Deliver, GiveUp
+from loadbalancer.dispatch.events import Events
+from loadbalancer.errors import unavailable
+from loadbalancer.http.frontend import Frontend
+from loadbalancer.routing.fleet import Worker
+from loadbalancer.routing.profiling import profile_of
+
+PROBE_S = 20
+Json = dict[str, Any]
+
+
+async def models(frontend: Frontend, _: Request) -> Json:
+    named = {worker.info.model: worker for worker in frontend.router.serving()}
+    return {"object": "list", "data": [_card(frontend, worker) for worker in named.values()]}
+
+
+async def model(frontend: Frontend, http: Request) -> Json:
+    return _card(frontend, frontend.router.exemplar(http.path_params["name"]))
+
+
+def _card(frontend: Frontend, worker: Worker) -> Json:
+    card = {"id": worker.info.model, "object": "model", "created": frontend.started, "owned_by": "kvbaton"}
+    return card | {"max_model_len": frontend.router.longest(worker.fingerprint)}
+
+
+async def metrics(frontend: Frontend, _: Request) -> Response:
+    return await frontend.telemetry.metrics.page()
+
+
+async def health(frontend: Frontend, _: Request) -> Json:
+    return {"status": "ok"}
+
+
+async def ready(frontend: Frontend, _: Request) -> Json:
+    frontend.gate.check_open()
+    if not (frontend.cluster.assembled and frontend.router.serving()):
+        raise unavailable("waiting for workers; /cluster lists those that have joined")
+    return {"status": "ready"}
+
+
+async def health_generate(frontend: Frontend, http: Request) -> Json:
+    """No full queue refuses it, so all who ask at once share one job."""
+    await ready(frontend, http)
+    if frontend.probe is None or frontend.probe.done():
+        frontend.probe = asyncio.create_task(_probe(frontend))
+    await asyncio.shield(frontend.probe)
+    return {"status": "ok"}
+
+
+async def _probe(frontend: Frontend) -> None:
+    """Two tokens, so that a handoff is tried too."""
+    job, events = Job(f"health-{uuid.uuid4().hex}", [0], 2), Events()
+    try:
+        frontend.cluster.dispatcher.start(job, _any_decode(frontend).fingerprint, let_in=True)
+        frontend.cluster.listen([job.id], events, set())
+        async with asyncio.timeout(PROBE_S):
+            while True:
+                await events.wait()
+                if isinstance(event := events.take(), Deliver) and event.finish:
+                    return
+                if isinstance(event, GiveUp):
+                    raise event.error
+    except TimeoutError:
+        raise unavailable(f"two tokens took over {PROBE_S} s") from None
+    finally:
+        frontend.cluster.finish([job.id])
+
+
+def _any_decode(frontend: Frontend) -> Worker:
+    if not (serving := frontend.router.serving()):
+        raise unavailable("no worker is ready")
+    return min(serving, key=lambda worker: worker.info.model)
+
+
+async def cluster(frontend: Frontend, _: Request) -> Json:
+    router, dispatcher = frontend.router, frontend.cluster.dispatcher
+    workers = sorted(router.workers.values(), key=lambda worker: (worker.info.role != "prefill", worker.id))
+    return {
+        "workers": [_worker_row(frontend, worker) for worker in workers],
+        "unreachable": [
+            {"url": redact(url), "reason": redact(reason)}
+            for url, reason in frontend.cluster.unreachable.items()
+        ],
+        "policy": router.policy,
+        "disaggregate": router.disaggregate,
+        "requests": len(dispatcher),
+        "queued": frontend.gate.queued,
+        "request_bytes": frontend.gate.memory.held,
+        "retries": dispatcher.retries,
+        "moves": dispatcher.moves,
+        "role_changes": dispatcher.role_changes,
+    }
+
+
+async def profile(frontend: Frontend, http: Request) -> Profile:
+    return profile_of(frontend.router, frontend.router.exemplar(http.query_params.get("model")))
+
+
+async def model_info(frontend: Frontend, _: Request) -> Json:
+    info = _any_decode(frontend).info
+    return {
+        "model_path": info.model,
+        "tokenizer_path": info.model,
+        "is_generation": True,
+        "preferred_sampling_params": None,
+        "weight_version": info.fingerprint.weights,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+    }
+
+
+async def server_info(frontend: Frontend, _: Request) -> Json:
+    """As SGLang's mini load balancer lays it out, and with one decode worker's fields at the top too."""
+    router = frontend.router
+
+    def described(worker: Worker) -> Json:
+        info = worker.info
+        return {
+            "model_path": info.model,
+            "served_model_name": info.model,
+            "disaggregation_mode": info.role,
+            "dtype": info.fingerprint.dtype,
+            "device": info.device,
+            "tp_size": len(info.peer.transports),
+            "dp_size": 1,
+            "page_size": info.fingerprint.page_size,
+            "context_length": info.max_model_len,
+            "max_total_num_tokens": info.pool_tokens,
+            "max_req_input_len": info.max_tokens - 1,
+            "max_running_requests": info.max_running,
+            "internal_states": [_worker_row(frontend, worker)],
+            "version": version("kvbaton"),
+        }
+
+    fleets = {
+        role: [described(worker) for worker in router.workers.values() if worker.info.role == role]
+        for role in ("prefill", "decode")
+    }
+    states = [each["internal_states"][0] for each in fleets["decode"]]
+    return described(_any_decode(frontend)) | fleets | {"internal_states": states}
+
+
+def _worker_row(frontend: Frontend, worker: Worker) -> Json:
+    router = frontend.router
+    info, status, paths = worker.info, worker.status, router.paths(worker)
+    return {
+        "id": worker.id,
+        "url": redact(frontend.cluster.urls[worker.id]),
+        "role": info.role,
+        "state": worker.state,
+        "becoming": worker.becoming,
+        "pid": info.pid,
+        "model": info.model,
+        "fingerprint": worker.fingerprint,
+        "unpaired": router.why_unpaired(worker),
+        "device": info.device,
+        "tp": len(info.peer.transports),
+        "dtype": info.fingerprint.dtype,
+        "transport": ",".join(sorted(set(paths.values())) or info.paths),
+        "paths": paths,
+        "kernels": info.kernels,
+        "page_size": info.fingerprint.page_size,
+        "running": status.running,
+        "waiting": status.waiting,
+        "load_tokens": worker.load,
+        "indexed_pages": len(router.index.pages_of(worker)),
+        "pages": msgspec.structs.asdict(status.pages),
+        **msgspec.structs.asdict(status.counters),
+    }

@@ -1,0 +1,112 @@
+"""POST /tokenize and /detokenize, in vLLM's shapes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+from fastapi import Request, Response
+from msgspec import Struct
+from pydantic import Field, StrictInt
+from starlette.types import Receive, Scope, Send
+
+from loadbalancer.errors import ApiError
+from loadbalancer.http.dialects.messages import Conversation
+from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.generation.answers import Served
+from loadbalancer.http.generation.options import Body, parse
+from loadbalancer.http.generation.written import Written
+from loadbalancer.http.memory import Stage
+from loadbalancer.http.outbox import Outbox
+from loadbalancer.http.visit import Visit
+from loadbalancer.text.template import Template
+
+MAX_TOKENS = 1 << 21
+RUN_TOKENS = 1 << 14
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default to a prompt, and not to messages
+    return_token_strs: bool = False
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[StrictInt] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+R = TypeVar("R", TokenizeRequest, DetokenizeRequest)
+
+
+async def tokenize(frontend: Frontend, http: Request) -> Response:
+    return _Errand(frontend, http, TokenizeRequest, _tokenize)
+
+
+async def detokenize(frontend: Frontend, http: Request) -> Response:
+    return _Errand(frontend, http, DetokenizeRequest, _detokenize)
+
+
+class _Errand(Response, Generic[R]):
+    """It needs no worker, but queues and spends as a generation does."""
+
+    def __init__(
+        self, frontend: Frontend, http: Request, schema: type[R], work: Callable[[R, Served], Written]
+    ) -> None:
+        super().__init__()
+        self._frontend, self._http = frontend, http
+        self._schema: type[R] = schema
+        self._work: Callable[[R, Served], Written] = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outbox = Outbox(scope, send, [])
+        try:
+            with self._frontend.gate.admit(self._http) as visit:
+                await visit.serve(partial(self._answer, visit, outbox))
+        except ApiError:
+            if not outbox.begun:
+                raise
+
+    async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        async with visit.parsed(lambda body: parse(self._schema, body)) as request:
+            served = self._frontend.served(request.model, visit.budget)
+            reply = await visit.off_loop(partial(self._work, request, served))
+        del request
+        visit.forget_body()
+        visit.hold("request", reply.bytes)
+        visit.enter(Stage.RUNNING)
+        await outbox.whole(reply.parts())
+
+
+def _tokenize(request: TokenizeRequest, served: Served) -> Written:
+    if (request.prompt is None) == (request.messages is None):
+        raise ApiError(400, "give either prompt or messages", "prompt")
+    text, plain, check = served.text, request.messages is None, served.budget.check
+    prompt = (request.prompt or "") if plain else request.rendered(Template(text.files, served.style), check)
+    special = plain if request.add_special_tokens is None else request.add_special_tokens
+    # Not held to the context, since clients ask this to learn whether a text fits.
+    tokens = text.encode(prompt, MAX_TOKENS, "prompt", add_special_tokens=special, check=check)
+    reply = Written()
+    for first in range(0, len(tokens) or 1, RUN_TOKENS):
+        check()
+        run = tokens[first : first + RUN_TOKENS]
+        spelt = list(map(text.token_text, run)) if request.return_token_strs else None
+        reply.grow(Tokenized(len(tokens), served.longest, run, spelt))
+    return reply
+
+
+def _detokenize(request: DetokenizeRequest, served: Served) -> Written:
+    reply = Written()
+    reply.grow(Detokenized(served.spelt(served.known(request.tokens, "tokens"), "tokens")))
+    return reply

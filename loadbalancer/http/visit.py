@@ -1,0 +1,139 @@
+"""One request that has a body: its memory, its budget, and work that stops when its client leaves."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Self, TypeVar
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from loadbalancer.budget import Budget, reckon_json
+from loadbalancer.errors import ApiError, overloaded
+from loadbalancer.http.lanes import Lane, Lanes
+from loadbalancer.http.memory import SMALL_BYTES, Memory, Stage
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 << 20
+LARGE_BODY_BYTES = 256 << 10
+SMALL_BODY_BYTES = 8 << 10  # parsing that takes less than handing it to a thread
+BODY_TIMEOUT_S = 60
+
+
+class Left(ApiError):
+    def __init__(self) -> None:
+        super().__init__(408, "the client left before its answer")
+
+
+class _Stalled(ApiError):
+    def __init__(self) -> None:
+        super().__init__(429, "too many bodies are unfinished, and this was the oldest.", code="overloaded")
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {"connection": "close"}
+
+
+class Visit:
+    def __init__(self, http: Request, memory: Memory, lanes: Lanes, moved: Callable[["Visit"], None]) -> None:
+        """`moved` is told when its stage changes, and may refuse it."""
+        self._http, self._memory, self._lanes, self._moved = http, memory, lanes, moved
+        self.budget, self.holder = Budget(), memory.enter(self._evict)
+        self.body = b""  # kept for as long as the request may have to be read again
+        self._in_lane = False
+        self._deadline = asyncio.timeout(BODY_TIMEOUT_S)  # brought forward to end the work
+        self._ending: Callable[[], ApiError] | None = None
+
+    async def serve(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Reads the body, and works while the client listens and there is memory. Raises ApiError."""
+        try:
+            async with self._deadline:
+                await self._read()
+                self._deadline.reschedule(None)
+                listener = asyncio.create_task(self._until_left())
+                try:
+                    return await work()
+                finally:
+                    listener.cancel()
+        except TimeoutError:
+            if self._ending is None:
+                raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
+        raise self._ending()
+
+    def enter(self, stage: Stage) -> None:
+        self._memory.advance(self.holder, stage)
+        self._moved(self)
+
+    @contextlib.asynccontextmanager
+    async def parsed(self, parse: Callable[[bytes], T]) -> AsyncIterator[T]:
+        """A large body keeps its turn throughout the block, so that few are unpacked at once."""
+        body = self.body
+        self.enter(Stage.WAITING)
+        async with self._turn("large") if len(body) > LARGE_BODY_BYTES else contextlib.nullcontext():
+            if len(body) <= SMALL_BODY_BYTES:
+                self.hold("request", reckon_json(body, self.budget))
+                request = parse(body)
+            else:
+                async with self._lanes.unpacking if self._in_lane else contextlib.nullcontext():
+                    self.hold("request", await self.off_loop(partial(reckon_json, body, self.budget)))
+                    request = await self.off_loop(partial(parse, body))
+            yield request
+
+    def again(self) -> Self:
+        self.budget = Budget()
+        return self
+
+    def forget_body(self) -> None:
+        self.body = b""
+        self.holder.hold("body", 0)
+
+    def hold(self, purpose: str, size: int) -> None:
+        """Raises ApiError if there is no room."""
+        self.holder.hold(purpose, size)
+        if self._ending:
+            raise self._ending()
+
+    async def off_loop(self, work: Callable[[], T], lane: Lane = "quick") -> T:
+        async with contextlib.nullcontext() if self._in_lane else self._turn(lane):
+            return await self._lanes.run(work, self.budget)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, lane: Lane) -> AsyncIterator[None]:
+        async with self._lanes.turns[lane]:
+            self._in_lane = True
+            try:
+                yield
+            finally:
+                self._in_lane = False
+
+    async def _read(self) -> None:
+        body = bytearray()
+        try:
+            async for chunk in self._http.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+                self.hold("body", len(body))
+            self.body = bytes(body)
+        except ClientDisconnect:
+            raise Left from None
+        finally:
+            body.clear()
+
+    async def _until_left(self) -> None:
+        while (await self._http.receive())["type"] != "http.disconnect":
+            pass
+        self._end(Left)
+
+    def _evict(self) -> None:
+        limit, held = self._memory.limit >> 20, self.holder.bytes / 2**20
+        cause = f"requests fill this load balancer's --request-memory of {limit} MiB, and this has {held:.1f}"
+        # One that is still sending much keeps its connection, or a reset would lose it the answer.
+        stalled = self.holder.stage is Stage.ARRIVING and self.holder.bytes <= SMALL_BYTES
+        self._end(_Stalled if stalled else partial(overloaded, cause))
+
+    def _end(self, ending: Callable[[], ApiError]) -> None:
+        if self._ending is None and not self._deadline.expired():
+            self._ending = ending
+            self._deadline.reschedule(0)

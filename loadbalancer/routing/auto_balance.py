@@ -1,0 +1,130 @@
+"""When a worker may change its role, and when --auto-balance has one do so. No I/O.
+
+Each fleet's demand is counted in workers, from what the workers report, so it covers the requests of
+all load balancers. One worker changes at a time.
+"""
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from common.messages import Counters, RoleName
+from loadbalancer.errors import ApiError
+from loadbalancer.routing.estimates import PAUSE_SHARE, Targets
+from loadbalancer.routing.fleet import Fleet, Worker
+from loadbalancer.routing.router import Router
+
+WINDOW_S = 5.0
+AGREEING = 2  # windows in a row that must ask for a change
+AGREEING_TO_UNDO = 6
+UNDO_S = 300.0  # for this long, a change the other way counts as undoing the last
+PRESSED = 0.6  # a fleet with less of its capacity in use needs no help
+MARGIN = 0.9  # the fleet that gives a worker must end up this much less pressed than the other was
+SATURATED = 0.9
+POOL_SHARE = 0.9
+
+
+class Change(NamedTuple):
+    worker: Worker
+    role: RoleName
+
+
+class _Since(NamedTuple):
+    time: float
+    counters: dict[Worker, Counters]
+
+
+def check_change(router: Router, worker: Worker) -> None:
+    """Raises ApiError if the fleet cannot spare it."""
+    role = worker.info.role
+    if worker.status.draining:
+        raise ApiError(409, f"{worker.id} is shutting down. Choose another worker.", "worker")
+    staying = [each for each in router.fleet(role, worker.fingerprint) if not each.becoming]
+    if staying == [worker] and (role == "decode" or router.disaggregate == "always"):
+        raise ApiError(409, f"{worker.id} is its model's last {role} worker. Add another first.", "worker")
+
+
+class AutoBalance:
+    def __init__(self, router: Router, name: str) -> None:
+        """Of the load balancers that a worker hears, the one whose `name` sorts first decides."""
+        self._router, self.name = router, name
+        self._splits: dict[str, _Split] = {}
+
+    def tick(self, now: float) -> list[Change]:
+        router, changes = self._router, []
+        groups = defaultdict[str, list[Worker]](list)
+        for worker in router.workers.values():
+            groups[worker.fingerprint].append(worker)
+        self._splits = {each: self._splits.get(each) or _Split(router.targets) for each in groups}
+        for fingerprint, split in self._splits.items():
+            if any(
+                each.status.decider != self.name or each.becoming or each.silent
+                for each in groups[fingerprint]
+            ):
+                split.pause()
+            elif change := split.tick(
+                router.fleet("prefill", fingerprint), router.fleet("decode", fingerprint), now
+            ):
+                changes.append(change)
+        return changes
+
+
+class _Split:
+    """Of the workers of one fingerprint."""
+
+    def __init__(self, targets: Targets) -> None:
+        self._targets = targets
+        self._since: _Since | None = None
+        self._wishes: deque[RoleName | None] = deque(maxlen=AGREEING_TO_UNDO)
+        self._last: tuple[float, RoleName] | None = None
+
+    def pause(self) -> None:
+        """While a worker changes, or another load balancer decides, nothing that is seen counts."""
+        self._since = None
+        self._wishes.clear()
+
+    def tick(self, prefills: Fleet, decodes: Fleet, now: float) -> Change | None:
+        since = self._since
+        if since and now - since.time < WINDOW_S:
+            return None
+        self._since = _Since(now, {worker: worker.status.counters for worker in (*prefills, *decodes)})
+        if not since or since.counters.keys() != self._since.counters.keys():
+            self._wishes.clear()
+            return None
+        self._wishes.append(role := self._wish(prefills, decodes, since, now - since.time))
+        undoes = self._last and self._last[1] != role and now - self._last[0] < UNDO_S
+        needed = AGREEING_TO_UNDO if undoes else AGREEING
+        if role is None or list(self._wishes)[-needed:] != [role] * needed:
+            return None
+        self._last = now, role
+        self.pause()
+        givers = prefills if role == "decode" else decodes
+        return Change(min(givers, key=lambda each: (each.status.waiting, each.status.pages.in_use)), role)
+
+    def _wish(self, prefills: Fleet, decodes: Fleet, since: _Since, seconds: float) -> RoleName | None:
+        reading = sum(self._reading(each, since.counters[each], seconds) for each in prefills)
+        writing = sum(self._writing(each, since.counters[each], seconds) for each in decodes)
+        if _helps(reading, len(prefills), writing, len(decodes)):
+            return "prefill"
+        return "decode" if _helps(writing, len(decodes), reading, len(prefills)) else None
+
+    def _reading(self, worker: Worker, before: Counters, seconds: float) -> float:
+        busy = (worker.status.counters.busy_seconds - before.busy_seconds) / seconds
+        # A queue at a worker that is not busy waits for pages, which decode is slow to take.
+        return max(busy, 1.0) if busy > SATURATED and worker.status.waiting else busy
+
+    def _writing(self, worker: Worker, before: Counters, seconds: float) -> float:
+        """A decode worker is busy with one stream, so compare its rate with that of its largest batch."""
+        counters, info, costs = worker.status.counters, worker.info, worker.costs
+        if not (tokens := counters.tokens_generated - before.tokens_generated):
+            return 0.0
+        context = max(1, (counters.context_tokens - before.context_tokens) // tokens)
+        limits = PAUSE_SHARE * self._targets.itl, info.max_running, POOL_SHARE * info.pool_tokens
+        return tokens / seconds / costs.best_rate(context, *limits)
+
+
+def _helps(demand: float, takers: int, others: float, givers: int) -> bool:
+    """Whether a fleet should take a worker from the other."""
+    if givers < 2:
+        return False
+    pressure = demand / takers if takers else float("inf")
+    return pressure > PRESSED and others / (givers - 1) < MARGIN * pressure

@@ -1,0 +1,64 @@
+import random
+
+import pytest
+from msgspec.structs import astuple
+
+from common.costs import Costs, Shape, attention_pairs
+from engine.scheduler.cost_fit import Meter, shape_of
+from engine.scheduler.step import Span
+
+TRUE = Costs(0.02, 2e-3, 1e-6, 3e-3, 4e-6, 1e-3, 2e-5)
+
+
+def shapes(rng):
+    for _ in range(1000):
+        start, tokens, streams = rng.randrange(2000), 2 ** rng.randint(1, 9), rng.randint(1, 32)
+        yield Shape(tokens, attention_pairs(start, start + tokens))
+        yield Shape(0, 0, streams, streams * rng.randrange(50, 2000))
+
+
+def test_it_finds_the_costs_through_noise_and_pauses():
+    rng, meter = random.Random(0), Meter()
+    for shape in shapes(rng):
+        meter.stepped(shape, TRUE.of_step(shape) * rng.uniform(0.8, 1.2) + 12 * (rng.random() < 0.002))
+        meter.pulled(tokens := 16 << rng.randrange(8), TRUE.of_pull(tokens) * rng.uniform(0.8, 1.2))
+    assert astuple(meter.costs()) == pytest.approx(astuple(TRUE), rel=0.15)
+
+
+def test_a_few_noisy_samples_of_each_size_do_not_make_it_hopeful():
+    rng, meter = random.Random(0), Meter()
+    sizes = [Shape(1 << tokens, 1 << pairs) for tokens in range(1, 15) for pairs in range(15)]
+    for shape in sizes:
+        meter.stepped(shape, TRUE.of_step(shape) * rng.uniform(0.5, 1.5))
+    assert meter.costs().prompt_token == pytest.approx(TRUE.prompt_token, rel=0.06)
+
+
+def test_it_follows_a_device_that_slows_down():
+    meter, shape = Meter(), Shape(0, 0, 4, 400)
+    for seconds in [0.01] * 1000 + [0.03] * 100:
+        meter.stepped(shape, seconds)
+    assert meter.costs().of_step(shape) == pytest.approx(0.03, rel=0.01)
+
+
+def test_what_was_never_timed_is_zero_and_comes_from_a_peer():
+    meter = Meter()
+    assert meter.costs() == Costs()
+    meter.stepped(Shape(0, 0, 1, 100), 0.5)
+    costs = meter.costs()
+    assert (costs.knows_streams, costs.knows_prompts, costs.knows_pulls) == (True, False, False)
+    filled = costs.filled_from(TRUE)
+    assert (filled.of_streams(1, 100), filled.of_prompt(0, 9)) == (
+        costs.of_streams(1, 100),
+        TRUE.of_prompt(0, 9),
+    )
+
+
+def test_streams_that_seem_to_cost_nothing_have_still_been_timed():
+    meter = Meter()
+    for streams, seconds in (1, 0.02), (64, 0.019):
+        meter.stepped(Shape(0, 0, streams, 9 * streams), seconds)
+    assert meter.costs().knows_streams
+
+
+def test_the_shape_of_a_step():
+    assert shape_of([Span([1], 9, []), Span([1, 2, 3], 4, [])]) == Shape(3, 5 + 6 + 7, 1, 10)

@@ -1,0 +1,120 @@
+import json
+
+import msgspec
+import pytest
+
+from common.errors import UserError
+from kvbaton.cli import flags
+from kvbaton.cli import main as cli
+from kvbaton.plan.flags import PLAN
+from kvbaton.plan.profiles import model_sizes
+from tests.kvbaton.plan.test_replay import PROFILE
+from tests.support.published import LLAMA_8B, MIXTRAL_8X7B
+
+LENGTHS = "--rate", 3, "--input-tokens", 500, "--output-tokens", 60, "--requests", 60
+# As saved by version 1, which every later release must read.
+VERSION_1 = """{"version": 1, "model": "m", "hardware": "h", "estimate": false, "page_size": 16,
+"kv_bytes_per_token": 1000, "prefill": WORKER, "decode": WORKER}""".replace(
+    "WORKER",
+    """{"devices": 1, "pool_tokens": 20000, "max_model_len": 8192, "chunk_size": 512, "max_running": 8,
+    "costs": {"step": 0.02, "prompt_token": 0.001, "attention_pair": 0, "stream": 0.002, "context_token": 0,
+    "pull": 0.003, "pulled_token": 0.00001}}""",
+)
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "profile.json").write_text(VERSION_1, "utf-8-sig")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def run(*arguments):
+        given = cli.build_parser().parse_args(["plan", *map(str, arguments)])
+        cli.dispatch("plan", flags.resolve(PLAN, given))
+        printed = capsys.readouterr()
+        assert "replaying" in printed.err
+        return json.loads(printed.out) if "--json" in arguments else printed.out
+
+    return run
+
+
+def test_a_tight_target_for_pauses_makes_splitting_pay(plan, tmp_path):
+    arguments = "--profile", "profile.json", *LENGTHS, "--itl-slo", 0.043, "--ttft-slo", 1.2
+    made = plan(*arguments, "--json", "--plot", "plan.png")
+    assert (made["splitting_pays"], made["estimate"], made["split"]["meets_targets"]) == (True, False, True)
+    assert made["split"]["peak_gb_per_s"] >= made["split"]["mean_gb_per_s"] > 0
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert f"Run {made['split']['prefill']} prefill and {made['split']['decode']} decode" in plan(*arguments)
+
+
+def test_an_estimate_is_marked_and_says_when_splitting_does_not_pay(plan):
+    printed = plan("--model", ".", "--gpu", "h100", *LENGTHS)
+    assert "ESTIMATE" in printed
+    assert "Splitting does not pay here. Run decode workers alone: 1," in printed
+
+
+def test_an_estimated_step_reads_the_weights_once(plan):
+    figures = "--gpu-tflops", 1e6, "--gpu-bandwidth", 1000, "--gpu-memory", 80
+    made = plan("--model", ".", *figures, *LENGTHS, "--rate", 0.01, "--decode", 1, "--requests", 2, "--json")
+    assert made["given"]["itl_s"]["p50"] == pytest.approx(16.06 / 750 + 0.0005, rel=0.01)
+
+
+def test_a_trace_is_scaled_to_a_rate_and_a_bad_row_is_named(plan, tmp_path):
+    rows = [f"2023-11-16 18:17:{second:02},300,9" for second in range(21)]
+    (tmp_path / "trace.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
+    arguments = "--profile", "profile.json", "--trace", "trace.csv", "--prefill", 1, "--decode", 1, "--json"
+    slow, fast = plan(*arguments), plan(*arguments, "--rate", 20)
+    assert (slow["rate"], slow["given"]["meets_targets"], fast["given"]["meets_targets"]) == (1, True, False)
+    assert slow["highest_rate"] == pytest.approx(fast["highest_rate"], rel=0.05)
+    (tmp_path / "trace.csv").write_text(
+        "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", rows[0], "x,1,1"])
+    )
+    with pytest.raises(UserError, match="line 3"):
+        plan(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--profile", "profile.json"], "there is no workload"),
+        (LENGTHS, "no costs to plan with"),
+        ([*LENGTHS, "--model", "."], "--model needs a GPU"),
+        ([*LENGTHS, "--model", ".", "--gpu", "h100", "--gpu-memory", 16], "Raise --tp"),
+        ([*LENGTHS, "--profile", "profile.json", "--gpu", "h100"], "--profile gives the costs"),
+        ([*LENGTHS, "--profile", "profile.json", "--prefill", 1], "Give --decode too"),
+        ([*LENGTHS, "--profile", "absent.json"], "cannot read absent.json"),
+        ([*LENGTHS, "--profile", "config.json"], "is not a profile"),
+        ([*LENGTHS, "--profile", "profile.json", "--ttft-slo", 0.1], "100% .* Raise --ttft-slo"),
+        ([*LENGTHS, "--profile", "profile.json", "--itl-slo", 0.01], "100% .* Raise --itl-slo"),
+        ([*LENGTHS, "--profile", "profile.json", "--input-tokens", 9000], "longer than the 8,192"),
+        (
+            [*LENGTHS, "--profile", "profile.json", "--input-tokens", 10**7, "--requests", 10**4],
+            "Lower --requests",
+        ),
+    ],
+)
+def test_refusals_name_their_cure(plan, arguments, message):
+    with pytest.raises(UserError, match=message):
+        plan(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"version":1', b'"version":2', "is of version 2"),
+        (b'"step":0.02', b'"step":-1', r"prefill\.costs\.step"),
+        (b'"stream":', b'"streams":', "unknown field `streams`"),
+        (b'"prompt_token":0.001', b'"prompt_token":0', "no costs for prompts"),
+    ],
+)
+def test_a_spoilt_profile_is_refused(plan, tmp_path, old, new, message):
+    (tmp_path / "profile.json").write_bytes(msgspec.json.encode(PROFILE).replace(old, new))
+    with pytest.raises(UserError, match=message):
+        plan(*LENGTHS, "--profile", "profile.json")
+
+
+def test_a_token_computes_with_its_own_experts_only(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MIXTRAL_8X7B))
+    sizes = model_sizes(str(tmp_path), None)
+    billions = [round(count / 1e9, 1) for count in (sizes.parameters, sizes.parameters - sizes.unchosen)]
+    assert billions == [46.7, 12.9]  # as published

@@ -27,12 +27,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from common.messages import Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.cache.layout import KVLayout
-from engine.kernels.batch import Batch
 from engine.kernels.matrix import FP8, Matrix
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
 from engine.models.tensors import EMBEDDING, is_projection
 from engine.models.weights import SeededWeights
+from engine.runner.batches import batch_of
 from engine.runner.graphs import CudaRecorder, DecodeGraphs, Launch
 from engine.runner.runner import Runner, allocate_pool
 from engine.scheduler.core import Core, Identity
@@ -242,7 +242,7 @@ class Bench:
         """With RoPE and the cache write, which SDPA leaves out."""
         count, done, new = case
         pool = self.randn(self.pages(), kv_heads, 2, planes, PAGE_SIZE, width).to(cache)
-        batch = Batch.of(self.spans(*case), PAGE_SIZE, self.device)
+        batch = batch_of(self.spans(*case), PAGE_SIZE, self.device)
         qkv = self.randn(count * new, (heads + planes * kv_heads) * width)
         rotation = torch.full((count * new, rotated), 0.5**0.5, device=self.device)
         seconds = self.on_device(

@@ -23,7 +23,7 @@ from zmq.utils import z85
 
 from common.messages import PROTOCOL, Submit, Unreadable
 from common.secret import key
-from common.serving import race
+from common.tasks import race
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
-"""Reads the text and JSON files that users give to the commands."""
+"""The files that users name to the commands."""
 
+import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 from common.errors import UserError
 
 MAX_BYTES = 256 << 20
+PLOT_FORMATS = (".png", ".svg", ".pdf")
 JSON_ARRAY = re.compile(r"\s*\[\s*[{\]]")
 
 Record = dict[str, Any]
@@ -50,3 +52,13 @@ def json_records(path: Path, text: str) -> Records:
         raise UserError(
             f"{path}, {place}: {error}. Put one JSON object on each line, or all in one array."
         ) from None
+
+
+def check_plot(path: str) -> None:
+    """Before the run, whose results would otherwise be lost to a slip."""
+    if Path(path).suffix.lower() not in PLOT_FORMATS or not Path(path).parent.is_dir():
+        raise UserError(
+            f"--plot {path}: give a file ending in {', '.join(PLOT_FORMATS)}, in a folder that exists."
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UserError("--plot needs matplotlib. Install kvbaton's plot extra.")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+Range = tuple[int, int]  # offset and size, in bytes
+
 
 class TransferError(Exception):
     """A read or a connection failed. No more of its bytes can land."""

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-Range = tuple[int, int]  # offset and size, in bytes
+from kvtransfer.backend import Range
+
 MAX_VIEWS = 1024  # the most that one scatter or gather system call takes
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvtransfer.buffers import Range
+from kvtransfer.backend import Range
 
 WINDOW_BYTES = 16 << 20
 

@@ -29,8 +29,8 @@ from common.messages import (
     Status,
     WorkerInfo,
 )
-from common.serving import race
 from common.settings import BalancerSettings
+from common.tasks import race
 from common.telemetry.logs import about
 from common.tokenizer import TextFiles
 from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send

@@ -1,15 +1,10 @@
 """A step's spans as flat tensors, which is how kernels see them."""
 
-from array import array
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Self
 
-import torch
 from torch import Tensor
-
-from engine.kernels.memory import upload
-from engine.scheduler.step import Span
 
 NO_SLOT = -1
 
@@ -32,13 +27,8 @@ class Batch:
     longest: int  # the most tokens that any sequence has
 
     @classmethod
-    def of(cls, spans: list[Span], page_size: int, device: torch.device) -> Self:
-        counts = [len(span.tokens) for span in spans]
-        return cls.viewing(upload(pack(spans, page_size), device), counts)
-
-    @classmethod
     def viewing(cls, packed: Tensor, counts: list[int]) -> Self:
-        """Over what `pack` gave, or will give, for sequences of `counts` tokens."""
+        """Over what the runner has packed, or will pack, for sequences of `counts` tokens."""
         rows, sequences = sum(counts), len(counts)
         sizes = [rows, rows, rows, sequences + 1, sequences, sequences]
         tokens, positions, slots, starts, lengths, table_starts, table = packed.split(
@@ -48,27 +38,3 @@ class Batch:
         return cls(
             packed, tokens, positions, slots, starts, lengths, table_starts, table, singles, max(counts)
         )
-
-
-def pack(spans: list[Span], page_size: int, padding: int = 0) -> Tensor:
-    """`padding` adds one-token sequences that read and write no KV, to fill a CUDA graph."""
-    tokens, positions, slots, table = (array("i") for _ in range(4))
-    table_starts = []
-    for span in spans:
-        tokens.extend(span.tokens)
-        positions.extend(range(span.start, span.end))
-        slots.extend(
-            span.pages[at // page_size] * page_size + at % page_size for at in range(span.start, span.end)
-        )
-        table_starts.append(len(table))
-        table.extend(span.pages)
-    zeros = array("i", [0] * padding)
-    starts = accumulate([len(span.tokens) for span in spans] + [1] * padding, initial=0)
-    packed = tokens + zeros + positions + zeros + slots + array("i", [NO_SLOT] * padding) + array("i", starts)
-    packed += array("i", [span.end for span in spans]) + zeros + array("i", table_starts) + zeros + table
-    return torch.frombuffer(packed, dtype=torch.int32)
-
-
-def packed_size(sequences: int, pages: int) -> int:
-    """The length of `pack`'s result for one-token sequences that have `pages` between them."""
-    return 6 * sequences + 1 + pages

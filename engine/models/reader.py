@@ -11,9 +11,10 @@ from common.errors import UserError
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8, Matrix
 from engine.models.config import ModelConfig
+from engine.models.sharding import ALL, part
 from engine.models.tensors import EMBEDDING, HEAD, is_projection
 from engine.models.weights import Weights
-from engine.parallel.shard import ALL, Shard
+from engine.parallel.shard import Shard
 
 
 @dataclass(slots=True)
@@ -83,7 +84,7 @@ class Reader:
         return Matrix.joined([self.matrix(f"{prefix}.{part}.weight") for part in parts], self.dtype)
 
     def _part(self, name: str) -> tuple[slice, slice]:
-        return self.shard.part(self.config, name, self.weights.shapes[name])
+        return part(self.shard, self.config, name, self.weights.shapes[name])
 
     def _rounded_to(self, name: str) -> torch.dtype | None:
         # The output head is a fifth of a small model's reads, and int8 is fine enough for it.

@@ -7,7 +7,7 @@ import msgspec
 from common import hub
 from common.settings import WorkerSettings
 from engine.models.config import ModelConfig, read_config
-from engine.parallel.shard import check_size
+from engine.models.sharding import check_size
 
 
 def fetch_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:

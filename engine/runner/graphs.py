@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.kernels.batch import Batch, pack, packed_size
+from engine.kernels.batch import Batch
 from engine.kernels.memory import upload
 from engine.models.decoder import Decoder
+from engine.runner.batches import pack, packed_size
 from engine.scheduler.step import Span
 
 Launch = Callable[[], None]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from common.messages import Sampling, Score
 from engine.cache.layout import KVLayout
-from engine.kernels.batch import Batch
 from engine.kernels.memory import host_memory, upload
 from engine.models.decoder import Decoder
+from engine.runner.batches import batch_of
 from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
 from engine.runner.graphs import DecodeGraphs
 from engine.sampling.sampler import Chosen, choose
@@ -107,7 +107,7 @@ class Runner:
             if span.scrub and (used := span.end % self._page_size):
                 self.pool[span.pages[span.end // self._page_size], :, :, :, used:] = 0
         graphs = self._graphs if self._graphs and self._graphs.covers(spans) else None
-        batch = graphs.load(spans) if graphs else Batch.of(spans, self._page_size, self.model.device)
+        batch = graphs.load(spans) if graphs else batch_of(spans, self._page_size, self.model.device)
         if any(span.tokens[0] < 0 for span in spans):
             self._fill_in(batch.tokens, drawn)
         if graphs:

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from common.errors import UserError
 from common.host import network
+from common.http.server import serve_http
 from common.links import Link
 from common.messages import RoleName
-from common.serving import Background, StopSignals, race, serve_http
 from common.settings import WorkerSettings
+from common.tasks import Background, StopSignals, race
 from common.telemetry.metrics import Metrics
 from engine.models.source import fetch_config
 from engine.parallel.group import Meeting

@@ -8,8 +8,8 @@ import socket
 from common.errors import UserError
 from common.host import network
 from common.links import Listener
-from common.serving import race
 from common.settings import WorkerSettings
+from common.tasks import race
 from engine.parallel.group import Meeting
 from engine.worker.rank_messages import (
     ASSEMBLE_S,

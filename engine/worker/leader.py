@@ -11,10 +11,11 @@ from common import discovery
 from common.errors import UserError
 from common.grammar import Grammars
 from common.host import network
+from common.http.server import serve_http
 from common.links import Listener
 from common.messages import PROTOCOL, Card, Peer, RoleName, WorkerInfo
-from common.serving import StopSignals, race, serve_http
 from common.settings import WorkerSettings
+from common.tasks import StopSignals, race
 from common.telemetry.metrics import Metrics
 from common.telemetry.tracing import Tracer
 from engine.models.source import fetch_config

@@ -17,8 +17,8 @@ from common.errors import UserError
 from common.grammar import GrammarError, Grammars
 from common.links import Listener
 from common.messages import Describe, Description, Loan, Peer, Status, Submit, ToWorker, WorkerInfo
-from common.serving import Background, race
 from common.settings import WorkerSettings
+from common.tasks import Background, race
 from common.telemetry.timeline import trace
 from engine.runner.runner import Runner
 from engine.scheduler.actions import Compile, Entered

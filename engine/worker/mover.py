@@ -12,7 +12,7 @@ from engine.runner.loading import Loaded
 from engine.worker.rank_messages import Carried, Fetch, Fetched
 from engine.worker.transports import open_transport
 from kvtransfer import Piece, TransferError, pieces
-from kvtransfer.buffers import Range
+from kvtransfer.backend import Range
 
 LATE_NEWS_S = 2.0  # a peer can hear of an offer from rank 0 before this rank does
 

@@ -9,8 +9,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from common.http.bearer import bears, worker_key
+from common.http.server import SHUTDOWN_S
 from common.messages import Card
-from common.serving import SHUTDOWN_S
 from common.telemetry.metrics import Metrics
 from common.tokenizer import TextFiles
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from common.links import Link
 from common.messages import Peer
-from common.serving import Background
+from common.tasks import Background
 from engine.runner.checksums import join
 from engine.worker.followers import Followers
 from engine.worker.mover import Mover

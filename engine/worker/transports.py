@@ -8,7 +8,7 @@ from common.errors import UserError
 from common.host import network
 from common.settings import WorkerSettings
 from kvtransfer import Buffer, Transport, Unavailable, hardware, registry
-from kvtransfer.buffers import Range
+from kvtransfer.backend import Range
 
 
 @contextlib.contextmanager

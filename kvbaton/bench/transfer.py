@@ -15,6 +15,7 @@ from engine.cache.layout import KVLayout
 from engine.models.config import read_config
 from engine.worker.transports import explained
 from kvbaton.bench import transfer_report
+from kvbaton.files import check_plot
 from kvtransfer import TransferError, Unavailable, hardware, registry
 from kvtransfer.bench.reader import MAX_PAGES, Case, Reader, Result, local_source, spawn_source
 from kvtransfer.bench.session import Side
@@ -55,7 +56,7 @@ def bench_transfer(settings: BenchSettings) -> None:
     if settings.listen:
         _listen(settings.listen, side)
     if settings.plot:
-        transfer_report.check_plot(settings.plot)
+        check_plot(settings.plot)
     cases = _cases(settings)
     backends = settings.backend or (
         registry.RDMA if settings.require_rdma else tuple(registry.known_backends())

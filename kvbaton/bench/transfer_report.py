@@ -1,8 +1,6 @@
 """The transfer benchmark's results as a table, JSON or a plot."""
 
-import importlib.util
 from collections import defaultdict
-from pathlib import Path
 
 import msgspec
 from rich.console import Console
@@ -13,7 +11,6 @@ from common.errors import UserError
 from kvtransfer.bench.reader import Result
 
 FORMAT_VERSION = 1
-PLOT_FORMATS = (".png", ".svg", ".pdf")
 NUMBERS = [
     "page",
     "total",
@@ -66,16 +63,6 @@ def show_handoffs(results: list[Result], model: str, page_size: int) -> None:
             f"  {tokens:,} tokens are {_size(result.total_bytes)}: "
             f"{result.p50_ms:.1f} ms over {result.path}{company}"
         )
-
-
-def check_plot(path: str) -> None:
-    """Before the run, whose results would otherwise be lost to a slip."""
-    if Path(path).suffix.lower() not in PLOT_FORMATS or not Path(path).parent.is_dir():
-        raise UserError(
-            f"--plot {path}: give a file ending in {', '.join(PLOT_FORMATS)}, in a folder that exists."
-        )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UserError("--plot needs matplotlib. Install kvbaton's plot extra.")
 
 
 def plot(results: list[Result], path: str) -> None:

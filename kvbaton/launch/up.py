@@ -19,8 +19,8 @@ from common import discovery
 from common.errors import UserError
 from common.host import network
 from common.host.cores import usable_cores
-from common.serving import StopSignals, race
 from common.settings import BalancerSettings, Settings, WorkerSettings
+from common.tasks import StopSignals, race
 from common.telemetry import logs
 from engine.models.source import fetch_model
 from kvbaton.launch import node, process, shares

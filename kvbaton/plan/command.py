@@ -10,7 +10,7 @@ from rich.progress import Progress
 from common.errors import UserError
 from common.profile import Profile
 from common.settings import BalancerSettings
-from kvbaton.bench.transfer_report import check_plot
+from kvbaton.files import check_plot
 from kvbaton.launch.serve import collect_seldom
 from kvbaton.plan import profiles, report
 from kvbaton.plan.flags import GPUS, MAX_REQUESTS, Gpu

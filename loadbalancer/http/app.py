@@ -13,8 +13,9 @@ from starlette.middleware.cors import CORSMiddleware
 
 from common import discovery
 from common.host import heap, network
-from common.serving import StopSignals, race, serve_http
+from common.http.server import serve_http
 from common.settings import BalancerSettings
+from common.tasks import StopSignals, race
 from loadbalancer.errors import ApiError
 from loadbalancer.http.access import Access
 from loadbalancer.http.frontend import Frontend

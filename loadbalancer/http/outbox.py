@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.types import Scope, Send
 
-from common.serving import DIRECT_SEND
+from common.http.connections import DIRECT_SEND
 from loadbalancer.http.generation.written import Parts
 
 BATCH_BYTES = 256 << 10

@@ -7,8 +7,8 @@ import subprocess
 
 from common import discovery
 from common.etcd import Etcd
-from common.serving import race
 from common.settings import Settings
+from common.tasks import race
 from tests.support.etcd import EtcdServer
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from common.serving import KEEP_ALIVE_S
+from common.http.server import KEEP_ALIVE_S
 from tests.support.models import assert_greedy
 from tests.support.processes import Server, eventually
 

@@ -11,7 +11,9 @@ import uvloop
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from common import serving
+from common.http import server
+from common.http.connections import DIRECT_SEND
+from common.tasks import race
 from common.telemetry import logs
 
 LARGE = bytes(range(256)) * (32 << 10)
@@ -40,12 +42,12 @@ class Held(Response):
             await send({"type": "http.response.start", "status": 200})
             while self.stream:
                 chunk = {"type": "http.response.body", "body": bytes(4096), "more_body": True}
-                await scope[serving.DIRECT_SEND](chunk)
+                await scope[DIRECT_SEND](chunk)
                 await asyncio.sleep(0)
             return True
 
         events.append(f"{self.name} started")
-        if await serving.race(left(), answer()):
+        if await race(left(), answer()):
             await send({"type": "http.response.body", "body": b"finished"})
 
 
@@ -98,7 +100,7 @@ def main(listener, loop, files, constants):
         for name in constants.keys() & vars(module).keys():
             setattr(module, name, constants[name])
     run = uvloop.run if loop == "uvloop" else asyncio.run
-    run(serving.serve_http(app, socket.socket(fileno=listener)))
+    run(server.serve_http(app, socket.socket(fileno=listener)))
 
 
 if __name__ == "__main__":

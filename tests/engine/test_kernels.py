@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from engine.kernels import cpu
-from engine.kernels.batch import Batch
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
 from engine.kernels.triton import kernel_set
 from engine.models.rope import rotation
+from engine.runner.batches import batch_of
 from engine.scheduler.step import Span
 from tests.support import interpreter
 
@@ -177,7 +177,7 @@ def scene(subject, shape, sequences, first_page=0):
             used = min(page_size, cached - start)
             pool[pages[index], :, :, :, :used] = subject.randn(kv_heads, 2, planes, used, dim)
         spans.append(Span([0] * new, cached, array("i", [first_page + page for page in pages])))
-    batch = Batch.of(spans, page_size, subject.device)
+    batch = batch_of(spans, page_size, subject.device)
     angles = rotation(batch.positions, torch.rand((shape.tail or dim) // 2).to(subject.device))
     if shape.fp8:  # factors of 0 and 1 are exact, so no key rounds the other way
         pool, angles = pool.to(FP8), angles.round()

@@ -16,12 +16,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine.cache.layout import KVLayout
-from engine.kernels.batch import Batch
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.triton.kernel_set import TritonKernels
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
 from engine.models.weights import SeededWeights
+from engine.runner.batches import batch_of
 from engine.scheduler.step import Span
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
 
@@ -80,7 +80,7 @@ def load(raw, dtype, kv_dtype, quantization, deterministic=False):
 
 def step(model, pool, counts):
     spans = [Span([0] * count, 0, array("i", [0] * -(-count // 16))) for count in counts]
-    model.logits(model.forward(Batch.of(spans, 16, META), pool))
+    model.logits(model.forward(batch_of(spans, 16, META), pool))
     pages = torch.empty(2 * len(counts) - 1, dtype=torch.int64, device=META)
     model.kernels.checksum(pool, pages[len(counts) - 1 :], len(counts) - 1)
 

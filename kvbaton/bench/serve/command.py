@@ -15,7 +15,7 @@ from kvbaton.bench.serve.client import Client
 from kvbaton.bench.serve.flags import DEFAULT_URL, MAX_IN_FLIGHT
 from kvbaton.bench.serve.load import Load, warm_up
 from kvbaton.bench.serve.results import Report, Run, Slo, goodput, read_report
-from kvbaton.bench.transfer_report import check_plot
+from kvbaton.files import check_plot
 
 MADE_UP = "input_tokens", "prefix_tokens", "prefixes", "turns"
 CONFLICTS = {"trace": (*MADE_UP, "output_tokens", "prompts"), "prompts": MADE_UP}

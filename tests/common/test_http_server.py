@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from fastapi import FastAPI
 
-from common import serving
 from common.host import network
+from common.http import server
+from common.tasks import race
 
 IDLE_S = 0.5
 HEAD = b"GET /slow HTTP/1.1\r\nHost: x\r\n"
@@ -14,7 +15,7 @@ HEAD = b"GET /slow HTTP/1.1\r\nHost: x\r\n"
 
 def exchange(monkeypatch, *sends):
     """All that comes back until the server hangs up. Between two sends, it waits for an answer."""
-    monkeypatch.setattr(serving, "KEEP_ALIVE_S", IDLE_S)
+    monkeypatch.setattr(server, "KEEP_ALIVE_S", IDLE_S)
     app = FastAPI()
 
     @app.get("/slow")
@@ -35,7 +36,7 @@ def exchange(monkeypatch, *sends):
         writer.write(sends[0])
         try:
             async with asyncio.timeout(20):
-                return await serving.race(client(reader, writer), serving.serve_http(app, listener))
+                return await race(client(reader, writer), server.serve_http(app, listener))
         finally:
             writer.close()
 

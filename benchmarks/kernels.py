@@ -36,7 +36,7 @@ PAGES = max(count * ((done + new) // PAGE_SIZE + 1) for count, done, new, _ in C
 
 
 def load(model: str, kernels: str, dtype: torch.dtype) -> Runner:
-    folder, cpu = hub.fetch(model, None, hub.SMALL_FILES + hub.WEIGHT_FILES), torch.device("cpu")
+    folder, cpu = hub.download(model, None, hub.SMALL_FILES + hub.WEIGHT_FILES), torch.device("cpu")
     config = read_config(folder)
     decoder = Decoder(config, Checkpoint(folder, config), choose_kernels(kernels, cpu, dtype, 1), dtype, cpu)
     pool = allocate_pool(KVLayout.of(config, PAGE_SIZE, dtype.itemsize), PAGES, dtype, cpu)

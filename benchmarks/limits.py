@@ -49,7 +49,7 @@ class Fleet(NamedTuple):
 
 @contextlib.contextmanager
 def fleet(model: Path) -> Iterator[Fleet]:
-    shutil.copy(hub.fetch(DEFAULT_MODEL, None, hub.SMALL_FILES) / "tokenizer.json", model)
+    shutil.copy(hub.download(DEFAULT_MODEL, None, hub.SMALL_FILES) / "tokenizer.json", model)
     sizes = {"vocab_size": 49152, "eos_token_id": 2, "max_position_embeddings": CONTEXT}
     (model / "config.json").write_text(json.dumps(CONFIG | sizes))
     (model / "chat_template.jinja").write_text(TEMPLATE)

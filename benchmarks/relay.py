@@ -38,7 +38,7 @@ WORKER_PORT, PORT = 18_431, 18_432
 def cluster(model: Path, step_s: float, streams: int) -> Iterator[psutil.Process]:
     own, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
-    shutil.copy(hub.fetch(DEFAULT_MODEL, None, hub.SMALL_FILES) / "tokenizer.json", model)
+    shutil.copy(hub.download(DEFAULT_MODEL, None, hub.SMALL_FILES) / "tokenizer.json", model)
     (model / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": 49152, "eos_token_id": 2}))
     worker = [
         *(Path(__file__).with_name("stand_in.py"), "decode", f"--port={WORKER_PORT}", f"--model={model}"),

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from common.errors import UserError
 from common.hashing import short_names
-from common.messages import Holding, Job, Peer, Submit
+from common.messages import CacheChanges, Job, Peer, Submit
 from common.settings import BalancerSettings
 from decode.role import DecodeRole
 from engine.scheduler.core import Core
@@ -115,7 +115,7 @@ def decision(workers: int, tokens: int, cached_pages: int) -> list[float]:
             names = short_names(fingerprint := info.fingerprint.digest(), "", job.prompt, PAGE)
         dispatcher.worker_joined(worker := Worker(info, like.status()))
         held = names[: rng.randrange(len(names))] + [rng.getrandbits(64) for _ in range(cached_pages)]
-        dispatcher.receive(worker, Holding(held, []))
+        dispatcher.receive(worker, CacheChanges(held, []))
     for number in range(4 * workers):
         others = [rng.getrandbits(64) for _ in range(4)]
         dispatcher.start(Job(str(number), [0] * 4 * PAGE, 100), fingerprint, names=others)

@@ -24,7 +24,7 @@ SMALL_FILES = [
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
-def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     """The model's folder, with whichever of `patterns` it has."""
     folder = Path(os.path.expanduser(model))
     if os.path.isdir(folder):

@@ -160,10 +160,10 @@ class Others(Struct, frozen=True, array_like=True):
     waiting: int = 0
     sequences: int = 0
     tokens: int = 0
-    unread: int = 0  # prompt tokens that it has yet to compute
+    backlog: int = 0  # prompt tokens that it has yet to compute
 
 
-class Loan(Struct, frozen=True, array_like=True):
+class PrefixFetch(Struct, frozen=True, array_like=True):
     """Advice: this worker has cached more of the prompt."""
 
     lender: Peer
@@ -204,8 +204,8 @@ class Submit(Message, frozen=True):
     # A family: requests that differ from the job only in their id and choice. They are one sequence up to
     # their first tokens. The job itself is run only if it is listed.
     family: dict[str, Choice] = {}
-    loan: Loan | None = None
-    spare_from: Natural | None = None  # its pair will cache the pages from this one on, so evict them first
+    loan: PrefixFetch | None = None
+    evict_first_from: Natural | None = None  # a page; its pair will cache those from here on
     flushed: bool = False  # the source's pages date from before a flush, so do not cache them
     # Keep the prompt under this name until a DropPrompt. A job with an empty prompt means the one kept.
     prompt_name: str = ""
@@ -238,7 +238,7 @@ class Flush(Message, frozen=True):
     """Empty the prefix cache, and cache nothing that has been computed so far."""
 
 
-class Move(Message, frozen=True):
+class Migrate(Message, frozen=True):
     """Sample one more token of this stream, and then hold its KV for another worker."""
 
     request: str
@@ -270,7 +270,7 @@ class Status(Message, frozen=True):
     failing: frozenset[str] = frozenset()  # sources that its pulls keep failing from, and that need a rest
 
 
-class Holding(Message, frozen=True):
+class CacheChanges(Message, frozen=True):
     """The short names of pages that its cache has gained and lost."""
 
     added: list[int]
@@ -294,8 +294,8 @@ class Admitted(Message, frozen=True):
     cached_tokens: int
 
 
-class Moving(Message, frozen=True):
-    """The answer to a Move: its hold is open, and the next token is this worker's last."""
+class Migrating(Message, frozen=True):
+    """The answer to a Migrate: its hold is open, and the next token is this worker's last."""
 
     request: str
     attempt: int
@@ -336,5 +336,7 @@ class Failed(Message, frozen=True):
     fault: Fault | None = None  # if it is the request's, so that another attempt would end alike
 
 
-ToWorker = Ping | Submit | Unreadable | DropPrompt | Cancel | Move | Flush | Become
-FromWorker = Status | Holding | Flushed | PromptsDropped | Admitted | Moving | Scored | Tokens | Failed
+ToWorker = Ping | Submit | Unreadable | DropPrompt | Cancel | Migrate | Flush | Become
+FromWorker = (
+    Status | CacheChanges | Flushed | PromptsDropped | Admitted | Migrating | Scored | Tokens | Failed
+)

@@ -7,7 +7,7 @@ receiver                          source
    | -- Release ----------------->  |   once all have matched their checksums, or one has not
    | <------------------ Closed --  |   the receiver commits only if the hold was unbroken
 
-A Borrow in place of the first Claim asks the source to open a hold, on pages that it has cached.
+A ClaimPrefix in place of the first Claim asks the source to open a hold, on pages that it has cached.
 """
 
 from typing import Annotated
@@ -35,7 +35,7 @@ class Claim(Message, frozen=True):
     known: Count  # how many of the hold's pages the receiver has been told of
 
 
-class Borrow(Message, frozen=True):
+class ClaimPrefix(Message, frozen=True):
     names: list[bytes]  # the hold gets the longest run of these, from the first, that the source has
 
 
@@ -56,5 +56,5 @@ class Closed(Message, frozen=True):
     flushed: bool = False  # they date from before a flush of the caches: use them, but do not cache them
 
 
-ToSource = Claim | Borrow | Release
+ToSource = Claim | ClaimPrefix | Release
 ToReceiver = Offer | Closed

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
-from kvtransfer.protocol import Borrow, Claim, Closed, Limits, Offer, Release, ToReceiver, ToSource
+from kvtransfer.protocol import Claim, ClaimPrefix, Closed, Limits, Offer, Release, ToReceiver, ToSource
 from kvtransfer.strikes import Strikes
 
 MAX_STUCK_READS = 16  # of one source. Up to then it is tried again, since another backend may work
@@ -43,8 +43,8 @@ class Corrupted(NamedTuple):
     pages: int
 
 
-class Borrowed(NamedTuple):
-    """A borrowing pull is over, however it went. Trust this many of its leading pages."""
+class PrefixFetched(NamedTuple):
+    """A prefix fetch is over, however it went. Trust this many of its leading pages."""
 
     hold: str
     pages: int
@@ -67,7 +67,7 @@ class Cleared(NamedTuple):
     pages: list[int]
 
 
-PullAction = Ask | Read | Commit | Corrupted | Borrowed | PullFailed | Quarantine | Cleared
+PullAction = Ask | Read | Commit | Corrupted | PrefixFetched | PullFailed | Quarantine | Cleared
 
 
 class _Phase(Enum):
@@ -83,7 +83,7 @@ class _Pull:
     size: int  # in pages
     heard: float
     claimed: float
-    borrows: bool = False  # so the source may have fewer pages
+    is_prefix: bool = False  # so the source may have fewer pages
     phase: _Phase = _Phase.WAITING
     remote: list[int] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)
@@ -146,14 +146,16 @@ class Pulls:
         self._add(_Pull(hold, source, size, now, now))
         return [Ask(source, Claim(hold, 0))]
 
-    def borrow(
+    def fetch_prefix(
         self, hold: str, source: str, names: list[bytes], local: list[int], now: float
     ) -> list[PullAction]:
         """Pulls as many of the named pages as the source has. `local` has a page for each."""
         if source in self._sources and self._is_blocked(self._sources[source], now):
-            return [Borrowed(hold, 0)]
-        self._add(_Pull(hold, source, len(names), now, now, borrows=True, phase=_Phase.READING, local=local))
-        return [Ask(source, Borrow(hold, names))]
+            return [PrefixFetched(hold, 0)]
+        self._add(
+            _Pull(hold, source, len(names), now, now, is_prefix=True, phase=_Phase.READING, local=local)
+        )
+        return [Ask(source, ClaimPrefix(hold, names))]
 
     def start(self, hold: str, local: list[int], have: int, now: float) -> list[PullAction]:
         """`local` has a page for each of the hold's. The first `have` are filled already."""
@@ -182,8 +184,8 @@ class Pulls:
                 self._forget(pull)
                 if pull.pulled:
                     self._strikes.succeeded(pull.source)
-                if pull.borrows:
-                    return [Borrowed(pull.hold, 0 if message.flushed else pull.size)]
+                if pull.is_prefix:
+                    return [PrefixFetched(pull.hold, 0 if message.flushed else pull.size)]
                 return [Commit(pull.hold, pull.trailer, message.flushed)]
             case Closed():
                 return self._fail(pull, "the source no longer holds the pages")
@@ -196,7 +198,7 @@ class Pulls:
                 pull.remote += pages[len(pull.remote) - first :]
                 if message.trailer is not None:
                     pull.trailer = message.trailer
-                    pull.size = min(pull.size, len(pull.remote)) if pull.borrows else pull.size
+                    pull.size = min(pull.size, len(pull.remote)) if pull.is_prefix else pull.size
                 if len(pull.remote) > pull.size or (
                     pull.trailer is not None and len(pull.remote) < pull.size
                 ):
@@ -312,7 +314,7 @@ class Pulls:
 
 
 def _failure(pull: _Pull, reason: str) -> PullAction:
-    return Borrowed(pull.hold, 0) if pull.borrows else PullFailed(pull.hold, reason)
+    return PrefixFetched(pull.hold, 0) if pull.is_prefix else PullFailed(pull.hold, reason)
 
 
 def _mismatches(read: Read, copies: list[list[int]]) -> list[int]:

@@ -31,7 +31,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def smollm() -> Path:
-    return hub.fetch(DEFAULT_MODEL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    return hub.download(DEFAULT_MODEL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
     record = resume(saved, conditions) if options.add else Record(conditions=conditions, measurements=[])
     for folder in (options.cache / "logs", options.out):
         folder.mkdir(parents=True, exist_ok=True)
-    model = hub.fetch(DEFAULT_MODEL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    model = hub.download(DEFAULT_MODEL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
     bench = Bench(model, options.cache.resolve(), options.cores)
     for server in options.servers:
         next(SERVERS[server].setups(bench))  # installs it now, so that a failure wastes no measurement

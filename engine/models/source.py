@@ -10,8 +10,8 @@ from engine.models.config import ModelConfig, read_config
 from engine.models.sharding import check_size
 
 
-def fetch_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
-    folder = hub.fetch(settings.model, settings.revision, hub.SMALL_FILES)
+def download_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
+    folder = hub.download(settings.model, settings.revision, hub.SMALL_FILES)
     config = read_config(folder)
     check_size(config, settings.tp)
     # An FP8 checkpoint is served as it is.
@@ -20,9 +20,9 @@ def fetch_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
     return folder, config
 
 
-def fetch_model(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
-    folder, config = fetch_config(settings)
+def download_model(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
+    folder, config = download_config(settings)
     if settings.load_format != "dummy":
         # A hub snapshot's folder is named for its commit, which keeps the two fetches to one revision.
-        hub.fetch(settings.model, folder.name, hub.WEIGHT_FILES)
+        hub.download(settings.model, folder.name, hub.WEIGHT_FILES)
     return folder, config

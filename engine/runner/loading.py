@@ -23,7 +23,7 @@ from engine.models import kv_scales
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.reader import Reader
-from engine.models.source import fetch_model
+from engine.models.source import download_model
 from engine.models.weights import Checkpoint, SeededWeights, Weights
 from engine.parallel.group import ALONE, Meeting
 from engine.runner.graphs import CudaRecorder, DecodeGraphs
@@ -70,7 +70,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     # torch's default follows OMP_NUM_THREADS, but knows nothing of a container's quota.
     torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
     device = _device(settings, meeting.shard.rank if meeting else 0)
-    folder, config = fetch_model(settings)
+    folder, config = download_model(settings)
     group = meeting.attend(device, in_order=settings.deterministic) if meeting else ALONE
     dtype = _dtype(settings, config, device)
     context = _context(settings, config)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from common.hashing import short_name
-from common.messages import FromWorker, Holding, Pace, Ping, RoleName, ToWorker
+from common.messages import CacheChanges, FromWorker, Pace, Ping, RoleName, ToWorker
 from engine.cache.pool import PagePool
 
 CLIENT_SILENCE_S = 10.0
@@ -64,7 +64,7 @@ class Clients:
         if not (changes and self._indexing):
             return []
         added = [short_name(name) for name, held in changes.items() if held]
-        news = Holding(added, [short_name(name) for name, held in changes.items() if not held])
+        news = CacheChanges(added, [short_name(name) for name, held in changes.items() if not held])
         return [Tell(link, news) for link in self._indexing]
 
     def subscribe(self, link: bytes) -> list[Tell]:
@@ -74,5 +74,5 @@ class Clients:
             self._indexing[link] = None
             names = list(map(short_name, self._pool.names))
             for at in range(0, len(names) or 1, NAMES_AT_ONCE):
-                tells.append(Tell(link, Holding(names[at : at + NAMES_AT_ONCE], [], anew=not at)))
+                tells.append(Tell(link, CacheChanges(names[at : at + NAMES_AT_ONCE], [], anew=not at)))
         return tells

@@ -17,8 +17,8 @@ from common.messages import (
     Fault,
     Flush,
     Flushed,
-    Move,
-    Moving,
+    Migrate,
+    Migrating,
     Ping,
     PromptsDropped,
     RoleName,
@@ -32,18 +32,18 @@ from common.messages import (
 from engine.scheduler.actions import Action, Compile, Entered
 from engine.scheduler.clients import Clients, Tell
 from engine.scheduler.intake import Identity, Intake
-from engine.scheduler.prefix_fetches import Loans
+from engine.scheduler.prefix_fetches import PrefixFetches
 from engine.scheduler.roster import Capacity, Role, Roster
 from engine.scheduler.sequence import UNCACHED, Phase, Sequence, State, sequence_key
 from engine.scheduler.step import Outcome, Sample, Span
 from kvtransfer.holds import HoldAction, HoldEnded, Holds
-from kvtransfer.protocol import Borrow, Limits, Release, ToReceiver, ToSource
+from kvtransfer.protocol import ClaimPrefix, Limits, Release, ToReceiver, ToSource
 from kvtransfer.pulls import (
     BAD_CHECKSUM,
-    Borrowed,
     Cleared,
     Commit,
     Corrupted,
+    PrefixFetched,
     PullAction,
     PullFailed,
     Pulls,
@@ -64,7 +64,7 @@ class Core:
         self.roster = Roster(capacity, self.counters)
         self.intake = Intake(identity, capacity)
         self.holds, self.pulls = Holds(limits), Pulls(limits)
-        self.loans = Loans(identity.worker, self.roster, self.holds, self.pulls)
+        self.loans = PrefixFetches(identity.worker, self.roster, self.holds, self.pulls)
         self.step: dict[Sequence, int] = {}  # what the device is working on
         self.ahead: dict[Sequence, int] = {}  # and what it goes on to, without waiting for `apply`
         self._step_began = 0.0
@@ -124,7 +124,7 @@ class Core:
                     sequence.wanted.pop(request, None)
                     if not sequence.wanted:
                         self._end(sequence)
-            case Move(request, attempt) if sequence := self._find(request, attempt):
+            case Migrate(request, attempt) if sequence := self._find(request, attempt):
                 sequence.asked_to_move = not sequence.is_family
 
     def compiled(self, sequence: Sequence, grammar: object, error: str | None) -> None:
@@ -151,7 +151,7 @@ class Core:
         if isinstance(message, Release):
             pulled = min(message.pulled, self.roster.pool.total)  # it is a peer's word
             self.counters.kv_bytes_sent += pulled * self.identity.page_bytes
-        if isinstance(message, Borrow):
+        if isinstance(message, ClaimPrefix):
             self._follow_holds(self.loans.lend(link, message, now))
         else:
             self._follow_holds(self.holds.receive(link, message, now))
@@ -220,7 +220,7 @@ class Core:
             if sequence.asked_to_move and not sequence.hand_off and count == sequence.pending:
                 sequence.hand_off = True
                 self.holds.open(sequence.key, now, flushed=not self.roster.caches(sequence))
-                self._actions.append(Tell(sequence.client, Moving(sequence.job.id, sequence.attempt)))
+                self._actions.append(Tell(sequence.client, Migrating(sequence.job.id, sequence.attempt)))
         return work
 
     def apply(self, outcome: Outcome, now: float) -> None:
@@ -437,7 +437,7 @@ class Core:
                 case Corrupted(_, pages):
                     self.counters.checksum_failures += pages
                     self._actions.append(action)
-                case Borrowed(hold, pages):
+                case PrefixFetched(hold, pages):
                     self.loans.settle(hold, pages)
                 case PullFailed(hold, reason):
                     self._fail(self.roster.sequences[hold], reason)

@@ -73,7 +73,7 @@ def _solve(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[n
         kept = np.delete(kept, found.argmin())
 
 
-class Meter:
+class CostFit:
     def __init__(self) -> None:
         self._steps, self._pulls = _Fit(len(Shape._fields)), _Fit(1)
 

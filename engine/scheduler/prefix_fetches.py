@@ -9,11 +9,11 @@ from typing import NamedTuple
 from engine.scheduler.roster import Roster
 from engine.scheduler.sequence import Sequence
 from kvtransfer.holds import HoldAction, Holds, Reply
-from kvtransfer.protocol import Borrow, Claim, Closed
+from kvtransfer.protocol import Claim, ClaimPrefix, Closed
 from kvtransfer.pulls import PullAction, Pulls
 
 
-class _Loan(NamedTuple):
+class _Fetch(NamedTuple):
     sequence: Sequence
     pages: list[int]  # the prefix that was here already, pinned, and then those to be filled
     first: int  # of the latter
@@ -24,17 +24,17 @@ def _prefix(lender: str) -> str:
     return f"loan/{lender}/"
 
 
-class Loans:
+class PrefixFetches:
     def __init__(self, worker: str, roster: Roster, holds: Holds, pulls: Pulls) -> None:
         self._worker, self._roster, self._holds, self._pulls = worker, roster, holds, pulls
         self.lent: dict[str, list[int]] = {}  # by hold
-        self.borrowed: dict[str, _Loan] = {}
+        self.borrowed: dict[str, _Fetch] = {}
         self._wishes: dict[Sequence, str] = {}  # loans that have not begun, and their lenders
         self._holds_of: dict[Sequence, str] = {}
 
     # The lender
 
-    def lend(self, link: bytes, borrow: Borrow, now: float) -> list[HoldAction]:
+    def lend(self, link: bytes, borrow: ClaimPrefix, now: float) -> list[HoldAction]:
         """Offers what is here now, and waits for nothing."""
         key, pool = borrow.hold, self._roster.pool
         if key in self.lent or not key.startswith(_prefix(self._worker)):
@@ -92,7 +92,7 @@ class Loans:
             sequence.awaits_loan = False
             return []
         hold = self._holds_of[sequence] = _prefix(lender) + sequence.key
-        self.borrowed[hold] = _Loan(sequence, pages, len(hits))
+        self.borrowed[hold] = _Fetch(sequence, pages, len(hits))
         names = [sequence.page_name(index) for index in range(len(hits), wanted)]
         roster.expect(sequence, names[0])
-        return self._pulls.borrow(hold, lender, names, pages[len(hits) :], now)
+        return self._pulls.fetch_prefix(hold, lender, names, pages[len(hits) :], now)

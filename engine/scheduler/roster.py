@@ -169,8 +169,8 @@ class Roster:
         self.pool.release(sequence.pages)
         # Nobody else has an answer's pages, and they are of no use without the prompt's.
         short_answer = sequence.generated < SPARE_ANSWER_SHARE * sequence.length
-        if sequence.spare_from is not None and sequence.state is State.ENDED and short_answer:
-            self.pool.demote(sequence.pages[sequence.spare_from :])
+        if sequence.evict_first_from is not None and sequence.state is State.ENDED and short_answer:
+            self.pool.demote(sequence.pages[sequence.evict_first_from :])
         self._give_back(sequence)
         del sequence.pages[:]
         sequence.computed = sequence.named = 0

@@ -37,7 +37,7 @@ class Sequence:
         self.hand_off = submit.hand_off
         self.asked_to_move = False
         self.needs_pull = submit.source is not None
-        self.spare_from = submit.spare_from
+        self.evict_first_from = submit.evict_first_from
         self.awaits_loan = False
         self.patient_until: float | None = None  # while it may wait for pages that are on their way here
         self.prompt, self.output = prompt, submit.output[:]

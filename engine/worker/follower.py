@@ -13,13 +13,13 @@ from common.messages import RoleName
 from common.settings import WorkerSettings
 from common.tasks import Background, StopSignals, race
 from common.telemetry.metrics import Metrics
-from engine.models.source import fetch_config
+from engine.models.source import download_config
 from engine.parallel.group import Meeting
 from engine.parallel.shard import Shard
 from engine.runner.loading import load
 from engine.worker import rank_messages
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Bye, Distrust, Exposed, Fetch, Forget, Step, ToFollower, Welcome
+from engine.worker.rank_messages import Bye, Distrust, Exposed, Forget, RankRead, Step, ToFollower, Welcome
 from engine.worker.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Follower:
             await asyncio.Event().wait()  # for a Bye
 
     async def _work(self) -> None:
-        _, config = await asyncio.to_thread(fetch_config, self._settings)
+        _, config = await asyncio.to_thread(download_config, self._settings)
         hello = rank_messages.Hello(self._shard.rank, rank_messages.terms(self._settings, self._role, config))
         try:
             link, answer = await asyncio.wait_for(self._join(hello), rank_messages.ASSEMBLE_S)
@@ -106,8 +106,8 @@ class Follower:
             match message := await link.receive():
                 case Step():
                     self._tasks.start(self._step(message))
-                case Fetch():
-                    self._tasks.start(self._fetch(link, message))
+                case RankRead():
+                    self._tasks.start(self._read(link, message))
                 case Forget(endpoints):
                     self._mover.forget(endpoints)
                 case Distrust(endpoints):
@@ -120,5 +120,5 @@ class Follower:
     async def _step(self, step: Step) -> None:
         await asyncio.wrap_future(self._step_thread.submit(self._runner.forward, step.unpack()))
 
-    async def _fetch(self, link: Link, fetch: Fetch) -> None:
-        link.send(await self._mover.fetch(fetch))
+    async def _read(self, link: Link, read: RankRead) -> None:
+        link.send(await self._mover.read(read))

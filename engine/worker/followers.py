@@ -16,10 +16,10 @@ from engine.worker.rank_messages import (
     FROZEN_AFTER_S,
     Bye,
     Drain,
-    Fetch,
-    Fetched,
     Hello,
     Probe,
+    RankRead,
+    RankReadEnded,
     Ready,
     ToFollower,
     ToLeader,
@@ -49,7 +49,7 @@ class Followers:
         self._ranks: dict[bytes, int] = {}  # by link
         self._hellos: asyncio.Queue[tuple[bytes, Hello]] = asyncio.Queue()
         self._ready: asyncio.Queue[tuple[int, Ready]] = asyncio.Queue()
-        self._fetches: dict[int, asyncio.Queue[tuple[int, Fetched]]] = {}
+        self._reads: dict[int, asyncio.Queue[tuple[int, RankReadEnded]]] = {}
         self._met = False
 
     async def watch(self) -> None:
@@ -87,13 +87,13 @@ class Followers:
             for link in self._ranks:
                 self._listener.send(link, message)
 
-    async def fetch(self, fetch: Fetch) -> list[Fetched]:
+    async def read(self, read: RankRead) -> list[RankReadEnded]:
         """By rank."""
-        replies = self._fetches[fetch.id] = asyncio.Queue[tuple[int, Fetched]]()
-        self.tell(fetch)
-        fetched = dict([await replies.get() for _ in range(self.count)])
-        del self._fetches[fetch.id]
-        return [fetched[rank] for rank in sorted(fetched)]
+        replies = self._reads[read.id] = asyncio.Queue[tuple[int, RankReadEnded]]()
+        self.tell(read)
+        ended = dict([await replies.get() for _ in range(self.count)])
+        del self._reads[read.id]
+        return [ended[rank] for rank in sorted(ended)]
 
     async def dismiss(self, error: str | None) -> None:
         if self._ranks:
@@ -120,8 +120,8 @@ class Followers:
                 pass
             case Ready():
                 self._ready.put_nowait((self._ranks[link], message))
-            case Fetched():
-                self._fetches[message.id].put_nowait((self._ranks[link], message))
+            case RankReadEnded():
+                self._reads[message.id].put_nowait((self._ranks[link], message))
             case Drain():
                 signal.raise_signal(signal.SIGTERM)
 

@@ -18,7 +18,7 @@ from common.settings import WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry.metrics import Metrics
 from common.telemetry.tracing import Tracer
-from engine.models.source import fetch_config
+from engine.models.source import download_config
 from engine.parallel.shard import Shard
 from engine.runner.loading import Loaded, load
 from engine.scheduler.core import Core
@@ -36,7 +36,7 @@ from kvtransfer.protocol import Limits
 log = logging.getLogger(__name__)
 
 
-class Worker:
+class Leader:
     def __init__(self, settings: WorkerSettings, roles: list[Role], role: RoleName) -> None:
         self._settings, self._roles, self._role = settings, roles, role
         self._host = network.advertised_host(settings.host, settings.advertise_host)
@@ -69,7 +69,7 @@ class Worker:
     async def _work(self, followers: Followers, url: str) -> None:
         settings, meeting = self._settings, None
         if followers.count:
-            _, config = await asyncio.to_thread(fetch_config, settings)
+            _, config = await asyncio.to_thread(download_config, settings)
             meeting = await followers.assemble(self._host, terms(settings, self._role, config))
         step_thread = ThreadPoolExecutor(1, "step")
         loaded = await asyncio.wrap_future(step_thread.submit(load, settings, meeting))

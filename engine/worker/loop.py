@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from common.errors import UserError
 from common.grammar import GrammarError, Grammars
 from common.links import Listener
-from common.messages import Describe, Description, Loan, Peer, Status, Submit, ToWorker, WorkerInfo
+from common.messages import Describe, Description, Peer, PrefixFetch, Status, Submit, ToWorker, WorkerInfo
 from common.settings import WorkerSettings
 from common.tasks import Background, race
 from common.telemetry.timeline import trace
@@ -24,7 +24,7 @@ from engine.runner.runner import Runner
 from engine.scheduler.actions import Compile, Entered
 from engine.scheduler.clients import Tell
 from engine.scheduler.core import Core
-from engine.scheduler.cost_fit import Meter, shape_of
+from engine.scheduler.cost_fit import CostFit, shape_of
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.step import Outcome, Span
 from engine.worker.followers import Followers
@@ -34,7 +34,7 @@ from engine.worker.rank_messages import Exposed, Step
 from engine.worker.sources import Sources
 from engine.worker.telemetry import Telemetry
 from kvtransfer.holds import Expose, Reply
-from kvtransfer.protocol import Borrow, Claim, Closed, Release, ToReceiver, ToSource
+from kvtransfer.protocol import Claim, ClaimPrefix, Closed, Release, ToReceiver, ToSource
 from kvtransfer.pulls import Ask, Corrupted, Read
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class StepLoop:
         self._sources = Sources(
             ranks.mover, ranks.followers, settings.cluster_secret, self._tasks, self._from_source
         )
-        self._meter = Meter()
+        self._cost_fit = CostFit()
         self._changed = asyncio.Event()
         self._step_age: float | None = None
         self._grammars = GrammarStore(
@@ -113,7 +113,7 @@ class StepLoop:
             if step:
                 shape = shape_of(spans)
                 core.apply(await step, monotonic())
-                self._meter.stepped(shape, monotonic() - began)
+                self._cost_fit.stepped(shape, monotonic() - began)
             else:
                 await self._changed.wait()
 
@@ -160,7 +160,7 @@ class StepLoop:
         match message:
             case Describe():
                 self._control.send(link, Description(replace(self._info, role=self._core.role.name)))
-            case Claim() | Borrow() | Release():
+            case Claim() | ClaimPrefix() | Release():
                 self._core.from_receiver(link, message, monotonic())
             case Submit(source=Peer() as source):
                 try:
@@ -169,7 +169,7 @@ class StepLoop:
                     self._core.refuse(link, message, str(error))
                 else:
                     self._core.from_balancer(link, message, monotonic())
-            case Submit(loan=Loan(lender=lender)):
+            case Submit(loan=PrefixFetch(lender=lender)):
                 try:
                     self._sources.connect(lender)
                 except ConnectionError:
@@ -190,7 +190,7 @@ class StepLoop:
         reads, result = await self._sources.read(read)
         trace("read", started, pages=len(read.local))
         if connected and not isinstance(result, str):
-            self._meter.pulled(len(read.local) * self._info.fingerprint.page_size, monotonic() - started)
+            self._cost_fit.pulled(len(read.local) * self._info.fingerprint.page_size, monotonic() - started)
         self._core.read_ended(read, result, monotonic())
         self._react()
         self._telemetry.carried(reads)
@@ -214,7 +214,7 @@ class StepLoop:
             match action:
                 case Tell(link, message):
                     if isinstance(message, Status):
-                        message = replace(message, paths=self._sources.paths, costs=self._meter.costs())
+                        message = replace(message, paths=self._sources.paths, costs=self._cost_fit.costs())
                         self._telemetry.serves_as(message.role)
                         self._telemetry.avoids(message.failing)
                     if not self._control.send(link, message):

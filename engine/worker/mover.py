@@ -9,7 +9,7 @@ from engine.kernels.choose import choose_kernels
 from engine.parallel.shard import Shard, divides_kv
 from engine.runner.checksums import Checker
 from engine.runner.loading import Loaded
-from engine.worker.rank_messages import Carried, Fetch, Fetched
+from engine.worker.rank_messages import Carried, RankRead, RankReadEnded
 from engine.worker.transports import open_transport
 from kvtransfer import Piece, TransferError, pieces
 from kvtransfer.backend import Range
@@ -30,16 +30,16 @@ class Mover:
         self.kv_heads = loaded.layout.kv_heads
         self.transport = open_transport(settings, shard.rank, loaded.buffer, host, self._on_offer)
 
-    async def fetch(self, fetch: Fetch) -> Fetched:
+    async def read(self, read: RankRead) -> RankReadEnded:
         """Returns only once no more bytes can land, even if one read fails early."""
-        size = len(fetch.endpoints)
+        size = len(read.endpoints)
         if not divides_kv(self._layout.kv_heads, size):
-            return Fetched(fetch.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
+            return RankReadEnded(read.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
         reads = await asyncio.gather(
-            *(self._read(fetch, run) for run in self._layout.head_runs(self._shard, size))
+            *(self._read_heads(read, run) for run in self._layout.head_runs(self._shard, size))
         )
         failed = any(each.error for each in reads)
-        return Fetched(fetch.id, reads, [] if failed else await self._checker.parts(fetch.local))
+        return RankReadEnded(read.id, reads, [] if failed else await self._checker.parts(read.local))
 
     def forget(self, endpoints: list[bytes]) -> None:
         for endpoint in endpoints:
@@ -55,21 +55,21 @@ class Mover:
                 self._holds[page] += change
             self._changed.notify_all()
 
-    async def _read(self, fetch: Fetch, run: HeadRun) -> Carried:
-        theirs, ours = self._layout.per_rank(len(fetch.endpoints)).page_bytes, self._page_bytes
+    async def _read_heads(self, read: RankRead, run: HeadRun) -> Carried:
+        theirs, ours = self._layout.per_rank(len(read.endpoints)).page_bytes, self._page_bytes
         if theirs == ours:
-            wanted = pieces(fetch.remote, fetch.local, ours)
+            wanted = pieces(read.remote, read.local, ours)
         else:
-            pages = zip(fetch.remote, fetch.local, strict=True)
+            pages = zip(read.remote, read.local, strict=True)
             wanted = [
                 Piece(far * theirs + run.remote, near * ours + run.local, run.size) for far, near in pages
             ]
-        endpoint, failure = fetch.endpoints[run.rank], None
+        endpoint, failure = read.endpoints[run.rank], None
         try:
             await asyncio.wrap_future(self.transport.read(endpoint, wanted))
         except TransferError as error:
             failure = str(error)
-        return Carried(self.transport.path(endpoint), run.size * len(fetch.local), failure)
+        return Carried(self.transport.path(endpoint), run.size * len(read.local), failure)
 
     def _on_offer(self, ranges: list[Range]) -> bool:
         """Called on the transport's threads."""

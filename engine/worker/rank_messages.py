@@ -67,7 +67,7 @@ class Step(Message, frozen=True):
         ]
 
 
-class Fetch(Message, frozen=True):
+class RankRead(Message, frozen=True):
     id: int
     endpoints: list[bytes]  # the source's, by rank
     remote: list[int]
@@ -82,7 +82,7 @@ class Carried(Struct, frozen=True, array_like=True):
     error: str | None
 
 
-class Fetched(Message, frozen=True):
+class RankReadEnded(Message, frozen=True):
     """No more of this rank's bytes can land."""
 
     id: int
@@ -113,5 +113,5 @@ class Bye(Message, frozen=True):
     error: str | None = None
 
 
-ToFollower = Welcome | Probe | Step | Fetch | Forget | Distrust | Exposed | Bye
-ToLeader = Hello | Ready | Fetched | Drain
+ToFollower = Welcome | Probe | Step | RankRead | Forget | Distrust | Exposed | Bye
+ToLeader = Hello | Ready | RankReadEnded | Drain

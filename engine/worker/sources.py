@@ -11,7 +11,7 @@ from common.tasks import Background
 from engine.runner.checksums import join
 from engine.worker.followers import Followers
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Carried, Distrust, Fetch, Forget
+from engine.worker.rank_messages import Carried, Distrust, Forget, RankRead
 from kvtransfer.protocol import ToReceiver
 from kvtransfer.pulls import Ask, Corrupted, Read
 
@@ -57,8 +57,8 @@ class Sources:
     async def read(self, read: Read) -> tuple[list[Carried], list[list[int]] | str]:
         """Returns once the read has ended on every rank, with an error or the checksums of what landed."""
         source = self._sources[read.source]
-        fetch, source.was_read = Fetch(read.id, source.endpoints, read.remote, read.local), True
-        theirs, ours = await asyncio.gather(self._followers.fetch(fetch), self._mover.fetch(fetch))
+        order, source.was_read = RankRead(read.id, source.endpoints, read.remote, read.local), True
+        theirs, ours = await asyncio.gather(self._followers.read(order), self._mover.read(order))
         reads = [each for rank in (ours, *theirs) for each in rank.reads]
         if error := next((each.error for each in reads if each.error), None):
             return reads, error

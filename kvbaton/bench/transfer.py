@@ -95,7 +95,7 @@ def _cases(settings: BenchSettings) -> list[Case]:
     if settings.model:
         if settings.page_bytes or settings.total_bytes:
             raise UserError("--model sets the sizes. Leave out --page-bytes and --total-bytes.")
-        config = read_config(hub.fetch(settings.model, settings.revision, hub.CONFIG_FILES))
+        config = read_config(hub.download(settings.model, settings.revision, hub.CONFIG_FILES))
         dtype = config.dtype if settings.dtype == "auto" else settings.dtype
         page_bytes = KVLayout.of(config, settings.page_size, 4 if dtype == "float32" else 2).page_bytes
         sizes = [

@@ -15,7 +15,7 @@ from common.host.cores import usable_cores
 from common.settings import WorkerSettings
 from common.telemetry import logs
 from common.telemetry.tracing import check_tracing
-from engine.models.source import fetch_config
+from engine.models.source import download_config
 from engine.worker.transports import check_transport
 from kvbaton.launch import process
 
@@ -43,7 +43,7 @@ def check(settings: WorkerSettings) -> None:
     secret.check_exposure(settings)
     check_tracing(settings.otlp_endpoint)
     if settings.tp > 1:
-        fetch_config(settings)  # one refusal of the size, and not one from each rank
+        download_config(settings)  # one refusal of the size, and not one from each rank
 
 
 def start_ranks(role: str, settings: WorkerSettings) -> tuple[WorkerSettings, socket.socket | None]:

@@ -56,9 +56,9 @@ def _worker(
         rank = settings.local_ranks[0]
         settings, others = node.start_ranks(role, settings)
     if rank == 0 and http:
-        from engine.worker.leader import Worker
+        from engine.worker.leader import Leader
 
-        return Worker(settings, [PrefillRole(), DecodeRole()], role).run(http, others)
+        return Leader(settings, [PrefillRole(), DecodeRole()], role).run(http, others)
     from engine.worker.follower import Follower
 
     return Follower(settings, role, rank).run(http)

@@ -22,7 +22,7 @@ from common.host.cores import usable_cores
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry import logs
-from engine.models.source import fetch_model
+from engine.models.source import download_model
 from kvbaton.launch import node, process, shares
 from kvbaton.launch.status import bearer
 
@@ -54,7 +54,7 @@ def run_cluster(fleet: Fleet, balancer: BalancerSettings) -> None:
         fleet = [(role, replace(worker, cluster_secret=secret)) for role, worker in fleet]
     for worker in dict(fleet).values():
         node.check(worker)
-    folder, model = str(fetch_model(worker)[0]), worker.served_model_name or worker.model
+    folder, model = str(download_model(worker)[0]), worker.served_model_name or worker.model
     fleet = [(role, replace(worker, model=folder, served_model_name=model)) for role, worker in fleet]
     asyncio.run(_supervise(fleet, balancer, listener, model))
 

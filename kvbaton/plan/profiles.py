@@ -58,7 +58,7 @@ def read_profile(path: Path) -> Profile:
 
 
 def model_sizes(model: str, revision: str | None) -> Sizes:
-    config = read_config(hub.fetch(model, revision, hub.CONFIG_FILES))
+    config = read_config(hub.download(model, revision, hub.CONFIG_FILES))
     counts = {name: math.prod(shape) for name, shape in weight_shapes(config).items()}
     routed = sum(count for name, count in counts.items() if ".experts." in name)
     experts, layout = config.experts, KVLayout.of(config, 1, ITEM_BYTES)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from common.messages import Fingerprint, Job, Move, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
+from common.messages import Fingerprint, Job, Migrate, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
 from common.profile import WorkerProfile
 from decode.role import DecodeRole
 from engine.scheduler.clients import Tell
@@ -96,7 +96,7 @@ class Worker:
         if isinstance(message, Submit):
             self._intake.names = self._replay.names(message.job.id)
         self.core.from_balancer(BALANCER, message, self._replay.now)
-        self._react(interrupt=isinstance(message, Move))
+        self._react(interrupt=isinstance(message, Migrate))
 
     def from_receiver(self, link: bytes, message: ToSource) -> None:
         self.core.from_receiver(link, message, self._replay.now)

@@ -16,6 +16,7 @@ from common.hashing import short_names
 from common.messages import (
     Admitted,
     Become,
+    CacheChanges,
     Cancel,
     DropPrompt,
     Failed,
@@ -23,13 +24,12 @@ from common.messages import (
     Flush,
     Flushed,
     FromWorker,
-    Holding,
     Job,
-    Loan,
-    Move,
-    Moving,
+    Migrate,
+    Migrating,
     Pace,
     Ping,
+    PrefixFetch,
     PromptsDropped,
     RoleName,
     Score,
@@ -199,7 +199,7 @@ class Dispatcher:
 
     def _flush(self, worker: Worker) -> None:
         worker.flushes += 1
-        self.router.index.update(worker, Holding([], [], anew=True))
+        self.router.index.update(worker, CacheChanges([], [], anew=True))
         self._send(worker, Flush())
 
     def tick(self, now: float) -> None:
@@ -240,7 +240,7 @@ class Dispatcher:
                         self._take(flight, worker, token)
             case Status():
                 self._observe(worker, message)
-            case Holding() if not worker.flushes:
+            case CacheChanges() if not worker.flushes:
                 self.router.index.update(worker, message)
             case Flushed():
                 worker.flushes -= 1
@@ -260,7 +260,7 @@ class Dispatcher:
                     self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
             case Failed(request, attempt, reason, str(fault)) if flight := self._current(request, attempt):
                 self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
-            case Moving(request, attempt) if flight := self._current(request, attempt):
+            case Migrating(request, attempt) if flight := self._current(request, attempt):
                 self._move(flight, worker)
             case Failed(request, attempt, reason) if flight := self._current(request, attempt):
                 # The same pair might fail in the same way, so a decode worker recomputes.
@@ -328,7 +328,7 @@ class Dispatcher:
         flight.refuge = self.router.refuge(source, flight.job, len(flight.output))
         if flight.refuge:
             flight.assign(flight.refuge)  # now, or all of one step's streams would count on the same place
-            self._send(source, Move(flight.job.id, flight.attempt))
+            self._send(source, Migrate(flight.job.id, flight.attempt))
 
     def _move(self, flight: Flight, source: Worker) -> None:
         """From here on it is a handoff like any other, with a decode worker in prefill's place."""
@@ -356,8 +356,8 @@ class Dispatcher:
         elif prompt.name:
             prompt.keepers[worker] = True
         if reading and reading.lender:
-            loan = Loan(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
-        spare_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None
+            loan = PrefixFetch(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
+        evict_first_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None
         self._send(
             worker,
             Submit(
@@ -368,7 +368,7 @@ class Dispatcher:
                 source,
                 family,
                 loan,
-                spare_from,
+                evict_first_from,
                 flight.flushed,
                 prompt.name,
             ),

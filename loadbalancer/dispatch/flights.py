@@ -54,7 +54,7 @@ class Flight:
     family: list["Flight"] = field(default_factory=list)  # its prompt's choices, if they share this attempt
     prefill: Worker | None = None  # or the decode worker that it moves from; until the KV is committed
     decode: Worker | None = None
-    refuge: Worker | None = None  # where a place is kept for it, from a Move until its answer
+    refuge: Worker | None = None  # where a place is kept for it, from a Migrate until its answer
     spare: Spare | None = None
     early: dict[int, Token] = field(default_factory=dict)  # decode's second token can beat prefill's first
     loads: dict[Worker, int] = field(default_factory=dict)

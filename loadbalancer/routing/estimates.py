@@ -130,7 +130,7 @@ class Forecast:
         return decode.costs.of_streams(streams, context)
 
     def _backlog(self, worker: Worker) -> float:
-        return worker.unread_s + worker.status.others.unread * worker.costs.prompt_token
+        return worker.unread_s + worker.status.others.backlog * worker.costs.prompt_token
 
     def depth(self, worker: Worker) -> int:
         if worker not in self._depths:

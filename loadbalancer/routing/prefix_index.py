@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import count
 
-from common.messages import Holding
+from common.messages import CacheChanges
 from loadbalancer.routing.fleet import Worker
 
 
@@ -30,7 +30,7 @@ class PageIndex:
         self._drop(worker, self._pages.pop(worker))
         del self._workers[worker.bit.bit_length()]
 
-    def update(self, worker: Worker, news: Holding) -> None:
+    def update(self, worker: Worker, news: CacheChanges) -> None:
         pages, holders, bit = self._pages[worker], self._holders, worker.bit
         evicted = set(pages) if news.anew else pages.intersection(news.evicted)
         self._drop(worker, evicted)

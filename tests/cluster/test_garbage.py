@@ -11,9 +11,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from common import links
-from common.messages import Cancel, Job, Loan, Move, Peer, Ping, Sampling, Submit
+from common.messages import Cancel, Job, Migrate, Peer, Ping, PrefixFetch, Sampling, Submit
 from kvtransfer.backends import tcp
-from kvtransfer.protocol import Borrow, Claim, Release
+from kvtransfer.protocol import Claim, ClaimPrefix, Release
 from loadbalancer.http.admin import AbortRequest, RoleRequest
 from loadbalancer.http.dialects.chat import ChatRequest, Reasoning
 from loadbalancer.http.dialects.completions import CompletionRequest
@@ -143,14 +143,14 @@ messages = st.one_of(
         st.booleans(),
         st.none() | peers,
         st.dictionaries(names, small),
-        st.none() | st.builds(Loan, peers, st.just(0.0) | st.floats()),
+        st.none() | st.builds(PrefixFetch, peers, st.just(0.0) | st.floats()),
         st.none() | small,
         st.booleans(),
     ),
-    *(st.builds(kind, names, attempts) for kind in (Cancel, Move)),
+    *(st.builds(kind, names, attempts) for kind in (Cancel, Migrate)),
     *(st.builds(kind, names, numbers) for kind in (Claim, Release)),
     st.builds(Ping, st.none() | roles, st.booleans(), names),
-    st.builds(Borrow, names, st.lists(st.binary(max_size=32), max_size=3)),
+    st.builds(ClaimPrefix, names, st.lists(st.binary(max_size=32), max_size=3)),
     st.tuples(st.sampled_from(["Submit", "Ping", "Claim", "Status"]), values, values),
     values,
 )

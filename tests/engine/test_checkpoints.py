@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.settings import WorkerSettings
 from engine.models import rope
 from engine.models.config import parse_config, read_config
-from engine.models.source import fetch_model
+from engine.models.source import download_model
 from engine.models.tensors import EMBEDDING, HEAD
 from engine.models.weights import Checkpoint
 from tests.support.fp8 import compressed, modelopt, save_fp8
@@ -209,7 +209,7 @@ def test_a_file_beside_the_config_is_known_before_the_weights_are_downloaded(
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     with pytest.raises(UserError, match=message):
-        fetch_model(WorkerSettings(model="someone/model"))
+        download_model(WorkerSettings(model="someone/model"))
     assert not list(snapshot.glob("*.safetensors"))
 
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from common.costs import Costs
-from common.messages import Holding, Job, Others
+from common.messages import CacheChanges, Job, Others
 from loadbalancer.routing.fleet import Unread
 from tests.loadbalancer.test_router import OURS, router
 from tests.simulator.model import PAGE
@@ -28,7 +28,7 @@ def fleet(prefill=2, decode=1, disaggregate="always", costs=COSTS):
 
 
 def holds(made, name, pages):
-    made.index.update(made.workers[name], Holding(NAMES[:pages], []))
+    made.index.update(made.workers[name], CacheChanges(NAMES[:pages], []))
 
 
 def reader(made):
@@ -56,7 +56,7 @@ def test_a_queue_is_left_for_a_loan_only_if_pulling_is_cheaper_than_computing(pu
 def test_the_queue_counts_what_other_load_balancers_sent():
     made = fleet()
     holds(made, "p1", 250)
-    made.observe(busy := made.workers["p1"], replace(busy.status, others=Others(unread=500)))
+    made.observe(busy := made.workers["p1"], replace(busy.status, others=Others(backlog=500)))
     assert reader(made) == ("p0", "p1")
 
 

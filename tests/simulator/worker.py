@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from common.messages import Flush, Holding, Peer, Status, Submit, WorkerInfo
+from common.messages import CacheChanges, Flush, Peer, Status, Submit, WorkerInfo
 from decode.role import DecodeRole
 from engine.scheduler.actions import Compile, Entered
 from engine.scheduler.clients import Tell
@@ -13,7 +13,7 @@ from engine.scheduler.intake import Identity
 from engine.scheduler.roster import Capacity
 from engine.scheduler.step import Outcome
 from kvtransfer.holds import Expose, Reply
-from kvtransfer.protocol import Borrow, Claim, Closed, Offer, Release
+from kvtransfer.protocol import Claim, ClaimPrefix, Closed, Offer, Release
 from kvtransfer.pulls import Ask, Corrupted, Read
 from prefill.role import PrefillRole
 from tests.simulator.clock import Actor
@@ -134,7 +134,7 @@ class Node(Process):
         match message:
             case Offer() | Closed():
                 core.from_source(message, now)
-            case Claim() | Borrow() | Release():
+            case Claim() | ClaimPrefix() | Release():
                 core.from_receiver(end.name, message, now)
             case _:
                 if isinstance(message, Submit) and (
@@ -251,7 +251,7 @@ class Node(Process):
         if isinstance(message, Status):
             self.clock.seen["failing pair"] += bool(message.failing)
             return replace(message, costs=self.world.conditions.costs)
-        if isinstance(message, Holding) and self.misreports:
+        if isinstance(message, CacheChanges) and self.misreports:
             return replace(message, evicted=[])
         return message
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.messages import Admitted, Failed, Job, Move, Moving, Submit, Tokens
+from common.messages import Admitted, Failed, Job, Migrate, Migrating, Submit, Tokens
 from engine.scheduler.clients import CLIENT_SILENCE_S, Tell
 from engine.scheduler.step import Outcome, Sample
 from tests.simulator.model import PAGE, VOCABULARY, Truth
@@ -255,13 +255,13 @@ def test_a_worker_refuses_what_it_could_never_finish(worker, submit):
 def test_a_stream_that_is_being_recomputed_moves_only_with_its_last_chunk():
     core = World(chunk=4)["d0"].core
     core.from_balancer(b"lb", Submit(Job("r", [1] * 6, 9), 0), 0)
-    core.from_balancer(b"lb", Move("r", 0), 0)
+    core.from_balancer(b"lb", Migrate("r", 0), 0)
     core.schedule(0)
     core.apply(Outcome([]), 0)
     assert (told(core), len(core.holds)) == ([Admitted], 0)
     core.schedule(0)
     core.apply(Outcome([Sample(7)]), 0)
-    assert (told(core), len(core.holds)) == ([Moving, Tokens], 1)
+    assert (told(core), len(core.holds)) == ([Migrating, Tokens], 1)
 
 
 def test_a_stream_that_stops_keeps_its_pages_for_a_step_and_the_others_stay_ahead():

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import astuple
 
 from common.costs import Costs, Shape, attention_pairs
-from engine.scheduler.cost_fit import Meter, shape_of
+from engine.scheduler.cost_fit import CostFit, shape_of
 from engine.scheduler.step import Span
 
 TRUE = Costs(0.02, 2e-3, 1e-6, 3e-3, 4e-6, 1e-3, 2e-5)
@@ -18,7 +18,7 @@ def shapes(rng):
 
 
 def test_it_finds_the_costs_through_noise_and_pauses():
-    rng, meter = random.Random(0), Meter()
+    rng, meter = random.Random(0), CostFit()
     for shape in shapes(rng):
         meter.stepped(shape, TRUE.of_step(shape) * rng.uniform(0.8, 1.2) + 12 * (rng.random() < 0.002))
         meter.pulled(tokens := 16 << rng.randrange(8), TRUE.of_pull(tokens) * rng.uniform(0.8, 1.2))
@@ -26,7 +26,7 @@ def test_it_finds_the_costs_through_noise_and_pauses():
 
 
 def test_a_few_noisy_samples_of_each_size_do_not_make_it_hopeful():
-    rng, meter = random.Random(0), Meter()
+    rng, meter = random.Random(0), CostFit()
     sizes = [Shape(1 << tokens, 1 << pairs) for tokens in range(1, 15) for pairs in range(15)]
     for shape in sizes:
         meter.stepped(shape, TRUE.of_step(shape) * rng.uniform(0.5, 1.5))
@@ -34,14 +34,14 @@ def test_a_few_noisy_samples_of_each_size_do_not_make_it_hopeful():
 
 
 def test_it_follows_a_device_that_slows_down():
-    meter, shape = Meter(), Shape(0, 0, 4, 400)
+    meter, shape = CostFit(), Shape(0, 0, 4, 400)
     for seconds in [0.01] * 1000 + [0.03] * 100:
         meter.stepped(shape, seconds)
     assert meter.costs().of_step(shape) == pytest.approx(0.03, rel=0.01)
 
 
 def test_what_was_never_timed_is_zero_and_comes_from_a_peer():
-    meter = Meter()
+    meter = CostFit()
     assert meter.costs() == Costs()
     meter.stepped(Shape(0, 0, 1, 100), 0.5)
     costs = meter.costs()
@@ -54,7 +54,7 @@ def test_what_was_never_timed_is_zero_and_comes_from_a_peer():
 
 
 def test_streams_that_seem_to_cost_nothing_have_still_been_timed():
-    meter = Meter()
+    meter = CostFit()
     for streams, seconds in (1, 0.02), (64, 0.019):
         meter.stepped(Shape(0, 0, streams, 9 * streams), seconds)
     assert meter.costs().knows_streams

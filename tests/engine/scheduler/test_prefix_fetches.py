@@ -6,7 +6,7 @@ from common.hashing import short_name
 from engine.scheduler import clients
 from engine.scheduler.core import PATIENCE_S
 from kvtransfer.holds import Reply
-from kvtransfer.protocol import Borrow, Closed, Offer
+from kvtransfer.protocol import ClaimPrefix, Closed, Offer
 from tests.simulator.model import PAGE
 from tests.simulator.world import World
 
@@ -95,7 +95,7 @@ def test_a_worker_lends_nothing_in_the_name_of_one_that_had_its_address():
     world, _ = after_one_turn()
     core = world["d0"].core
     for lender, answer in ("d0.earlier", Closed), ("d0", Offer):
-        core.from_receiver(b"peer", Borrow(f"loan/{lender}/r", list(core.roster.pool.names)), 0)
+        core.from_receiver(b"peer", ClaimPrefix(f"loan/{lender}/r", list(core.roster.pool.names)), 0)
         assert [type(each.message) for each in core.take_actions() if isinstance(each, Reply)] == [answer]
 
 

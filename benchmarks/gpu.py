@@ -24,6 +24,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from common.fingerprint import KVFingerprint
 from common.messages import Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.cache.layout import KVLayout
@@ -326,7 +327,7 @@ class Bench:
 def serve(runner: Runner, job: Job, copies: int, context: int) -> None:
     """A decode worker's loop, without its sockets."""
     capacity = Capacity(len(runner.pool), PAGE_SIZE, context, context, copies)
-    identity = Identity("", "", runner.model.config.vocab_size, 0)
+    identity = Identity("", "", runner.model.config.vocab_size, 0, KVFingerprint("", "", "", PAGE_SIZE, ""))
     core, ahead = Core(identity, capacity, [DecodeRole()], "decode", Limits()), list[Span]()
     for number in range(copies):
         core.from_balancer(b"", Submit(replace(job, id=str(number)), 0), 0)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from common.cache_key import CacheKey, short_name
 from common.errors import UserError
-from common.hashing import short_names
+from common.fingerprint import KVFingerprint
 from common.messages import CacheChanges, Job, Peer, Submit
 from common.settings import BalancerSettings
 from decode.role import DecodeRole
@@ -112,7 +113,8 @@ def decision(workers: int, tokens: int, cached_pages: int) -> list[float]:
         like = template["prefill-0" if number % 2 else "decode-0"]
         info = replace(like.info, peer=Peer(str(number), "", []), max_model_len=10**6)
         if not number:
-            names = short_names(fingerprint := info.fingerprint.digest(), "", job.prompt, PAGE)
+            fingerprint = info.fingerprint.digest()
+            names = list(map(short_name, CacheKey(info.fingerprint.kv).page_names(job.prompt)))
         dispatcher.worker_joined(worker := Worker(info, like.status()))
         held = names[: rng.randrange(len(names))] + [rng.getrandbits(64) for _ in range(cached_pages)]
         dispatcher.receive(worker, CacheChanges(held, []))
@@ -126,7 +128,13 @@ def scheduling(streams: int, tokens: int, cached_pages: int) -> tuple[list[float
     """Scheduling a decode step, and applying its outcome."""
     pages = streams * (tokens + 512) // PAGE + cached_pages
     capacity = Capacity(pages, PAGE, 10**6, 10**9, streams)
-    core = Core(Identity("", "", 10**6, 0), capacity, [DecodeRole()], "decode", Limits())
+    core = Core(
+        Identity("", "", 10**6, 0, KVFingerprint("", "", "", PAGE, "")),
+        capacity,
+        [DecodeRole()],
+        "decode",
+        Limits(),
+    )
     pool, outcome = core.roster.pool, Outcome([Sample(0)] * streams)
     for page in (cached := pool.reserve([], cached_pages) or []):
         pool.name(page, page.to_bytes(32))

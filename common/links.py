@@ -21,7 +21,8 @@ import zmq
 import zmq.asyncio
 from zmq.utils import z85
 
-from common.messages import PROTOCOL, Submit, Unreadable
+from common.fingerprint import PROTOCOL
+from common.messages import Submit, Unreadable
 from common.secret import key
 from common.tasks import race
 

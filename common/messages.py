@@ -1,14 +1,12 @@
 """What the load balancer and the workers say to each other."""
 
-import hashlib
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from common.costs import Costs
+from common.fingerprint import Fingerprint
 
-PROTOCOL = 2
 PING_EVERY_S = 0.5
 MAX_CHOICES = 128
 MAX_TOP_SCORES = 20
@@ -72,25 +70,6 @@ class Peer(Struct, frozen=True):
     id: str
     control: str  # a ZeroMQ address
     transports: list[bytes]  # a kvtransfer endpoint for each rank, which the load balancer passes on unread
-
-
-class Fingerprint(Struct, frozen=True):
-    """All that must be equal for one worker's KV to be right for another."""
-
-    weights: str
-    config: str
-    tokenizer: str
-    dtype: str
-    page_size: int
-    kv_layout: str
-    deterministic: str = ""  # if it is, what the order of its sums depends on
-    protocol: int = PROTOCOL
-
-    def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
-
-    def differences(self, other: "Fingerprint") -> list[str]:
-        return [name for name in self.__struct_fields__ if getattr(self, name) != getattr(other, name)]
 
 
 class Card(Struct, frozen=True):

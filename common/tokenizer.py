@@ -9,6 +9,7 @@ import msgspec
 import tokenizers
 
 from common.errors import UserError
+from common.fingerprint import TextFingerprint
 from common.hub import read_json
 from common.messages import Sampling
 
@@ -41,8 +42,13 @@ class TextFiles(msgspec.Struct, frozen=True):
     tool_template: str | None = None  # for a chat with tools, if the model has one apart
     split_special_tokens: bool = False  # the one setting that tokenizer.json cannot hold
 
-    def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()
+    def fingerprint(self) -> TextFingerprint:
+        vocabulary = self.tokenizer, self.end_tokens
+        return TextFingerprint(_digest(vocabulary), _digest(msgspec.structs.replace(self, tokenizer=None)))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 def read_text_files(folder: Path) -> TextFiles:

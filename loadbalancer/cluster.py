@@ -13,11 +13,11 @@ import httpx
 import msgspec
 
 from common import discovery
+from common.fingerprint import PROTOCOL, TextFingerprint
 from common.http.bearer import worker_key
 from common.links import Link
 from common.messages import (
     PING_EVERY_S,
-    PROTOCOL,
     Become,
     Card,
     Describe,
@@ -69,7 +69,7 @@ class Cluster:
         self._wanted: set[str] = set()
         self._followed: set[str] = set()
         self._links: dict[str, Link] = {}
-        self._texts: WeakValueDictionary[str, Text] = WeakValueDictionary()
+        self._texts: WeakValueDictionary[TextFingerprint, Text] = WeakValueDictionary()
         self._loading_text = asyncio.Lock()
         self._requests: dict[str, tuple[Events, set[str]]] = {}  # with the names that it can be aborted by
         self._tasks = asyncio.TaskGroup()
@@ -82,7 +82,7 @@ class Cluster:
         )
 
     def text(self, worker: Worker) -> Text:
-        return self._texts[worker.info.fingerprint.tokenizer]
+        return self._texts[worker.info.fingerprint.text]
 
     def listen(self, requests: list[str], events: Events, names: set[str]) -> None:
         """For those that the dispatcher has just started. The caller must `finish` each, however it ends."""
@@ -200,14 +200,14 @@ class Cluster:
         raise ConnectionError(f"no answer from {card.control}")
 
     async def _text_of(self, url: str, info: WorkerInfo) -> Text:
-        digest = info.fingerprint.tokenizer
+        digest = info.fingerprint.text
         if text := self._texts.get(digest):
             return text
         async with self._loading_text:
             if text := self._texts.get(digest):
                 return text
             files = msgspec.json.decode(await self._get(f"{url}/tokenizer"), type=TextFiles)
-            if files.digest() != digest:
+            if files.fingerprint() != digest:
                 raise ConnectionError("it restarted with another tokenizer")
             text = self._texts[digest] = await asyncio.to_thread(Text, files)
             return text

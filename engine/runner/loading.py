@@ -9,8 +9,8 @@ import msgspec
 import torch
 
 from common.errors import UserError
+from common.fingerprint import Fingerprint, KVFingerprint
 from common.host.cores import usable_cores
-from common.messages import Fingerprint
 from common.settings import WorkerSettings
 from common.tokenizer import TextFiles, read_text_files
 from engine.cache.layout import KVLayout
@@ -106,10 +106,9 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     runner = _runner(model, view_pool(buffer, ours, kv_dtype), capacity)
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    fingerprint = Fingerprint(
+    kv = KVFingerprint(
         weights=weights.digest(group),
         config=config.digest(),
-        tokenizer=text.digest(),
         dtype=str(dtype).removeprefix("torch.")
         + (f", {weight_format} weights" if weight_format else "")
         + (", fp8 KV" if kv_dtype == FP8 else ""),
@@ -118,6 +117,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         + (f", scales {kv_scales.digest(scales)}" if scales else ""),
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
+    fingerprint = Fingerprint(kv, text.fingerprint())
     return Loaded(
         runner, buffer, capacity, layout, context, fingerprint, text, f"{kernels.name} on {hardware}"
     )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from common.hashing import short_name
+from common.cache_key import short_name
 from common.messages import CacheChanges, FromWorker, Pace, Ping, RoleName, ToWorker
 from engine.cache.pool import PagePool
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from common.hashing import root_hash
+from common.cache_key import CacheKey
+from common.fingerprint import KVFingerprint
 from common.messages import Job, Submit
 from engine.scheduler.prompt import Prompt
 from engine.scheduler.roster import Capacity, Role
@@ -16,6 +17,7 @@ class Identity(NamedTuple):
     fingerprint: str
     vocab_size: int
     page_bytes: int
+    kv: KVFingerprint
 
 
 class Intake:
@@ -50,8 +52,7 @@ class Intake:
         )
 
     def _prompt(self, job: Job) -> Prompt:
-        root = root_hash(self._identity.fingerprint, job.cache_salt)
-        return Prompt(job.prompt, root, self._capacity.page_size)
+        return Prompt(job.prompt, CacheKey(self._identity.kv, job.cache_salt))
 
     def _knows(self, prompt: Prompt, others: list[int]) -> bool:
         try:

@@ -1,25 +1,27 @@
 """A prompt on a worker. All of its choices share it, so it is stored, checked and hashed once."""
 
 from array import array
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 
-from common.hashing import page_hash
+from common.cache_key import CacheKey
 
 
 class Prompt:
-    def __init__(self, tokens: list[int], root: bytes, page_size: int) -> None:
-        self.tokens, self.page_size = tokens, page_size
-        self.full_pages = len(tokens) // page_size
-        self.chain = [root]  # and then its pages' names, so far
+    def __init__(self, tokens: list[int], key: CacheKey, names: Iterator[bytes] | None = None) -> None:
+        """`names` are those of its full pages, for a caller that knows them without the tokens."""
+        self.tokens, self.key = tokens, key
+        self.full_pages = len(tokens) // key.kv.page_size
+        self._names: list[bytes] = []
+        self._coming = names or key.page_names(tokens)
 
     @cached_property
     def distinct(self) -> "array[int]":
         """Raises OverflowError for a number that could be no token."""
         return array("I", set(self.tokens))
 
-    def name_after(self, pages: int) -> bytes:
-        """The name of the last of that many pages."""
-        while len(self.chain) <= pages:
-            start = (len(self.chain) - 1) * self.page_size
-            self.chain.append(page_hash(self.chain[-1], self.tokens[start : start + self.page_size]))
-        return self.chain[pages]
+    def page_name(self, index: int) -> bytes:
+        if index >= len(self._names):
+            self._names += islice(self._coming, index + 1 - len(self._names))
+        return self._names[index]

@@ -6,7 +6,6 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from common.hashing import page_hash
 from common.messages import FinishReason, Score, Scored, Submit
 from engine.scheduler.prompt import Prompt
 from engine.scheduler.step import Draw, History, Scoring, Span
@@ -155,10 +154,8 @@ class Sequence:
     def page_name(self, index: int) -> bytes:
         prompt, names = self.prompt, self._names
         if index < prompt.full_pages:
-            return prompt.name_after(index + 1)
-        while (page := prompt.full_pages + len(names)) <= index:
-            parent = names[-1] if names else prompt.name_after(page)
-            names.append(
-                page_hash(parent, self.tokens(page * prompt.page_size, (page + 1) * prompt.page_size))
-            )
+            return prompt.page_name(index)
+        if (known := prompt.full_pages + len(names)) <= index:
+            size, after = prompt.key.kv.page_size, self.page_name(known - 1) if known else None
+            names += prompt.key.page_names(self.tokens(known * size, (index + 1) * size), after)
         return names[index - prompt.full_pages]

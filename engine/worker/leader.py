@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from common import discovery
 from common.errors import UserError
+from common.fingerprint import PROTOCOL
 from common.grammar import Grammars
 from common.host import network
 from common.http.server import serve_http
 from common.links import Listener
-from common.messages import PROTOCOL, Card, Peer, RoleName, WorkerInfo
+from common.messages import Card, Peer, RoleName, WorkerInfo
 from common.settings import WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry.metrics import Metrics
@@ -79,7 +80,11 @@ class Leader:
             check_alike(loaded.arithmetic, others)
         info = self._describe(loaded, mover.transport, others)
         identity = Identity(
-            info.peer.id, info.fingerprint.digest(), info.vocab_size, loaded.layout.page_bytes
+            info.peer.id,
+            info.fingerprint.digest(),
+            info.vocab_size,
+            loaded.layout.page_bytes,
+            info.fingerprint.kv,
         )
         core = Core(identity, loaded.capacity, self._roles, self._role, Limits())
         self._steps = StepLoop(
@@ -95,7 +100,7 @@ class Leader:
         self._routes.is_ready = lambda: not core.draining and (registered.is_set() or not settings.etcd)
         log.info(
             "ready at %s: %s in %s, kernels %s, transport %s, room for %d tokens",
-            url, info.model, info.fingerprint.dtype, info.kernels, ", ".join(info.paths), info.pool_tokens,
+            url, info.model, info.fingerprint.kv.dtype, info.kernels, ", ".join(info.paths), info.pool_tokens,
         )  # fmt: skip
         record = discovery.Record(discovery.RECORD_VERSION, info.peer.id, info.role, url)
         await race(

@@ -190,7 +190,9 @@ class StepLoop:
         reads, result = await self._sources.read(read)
         trace("read", started, pages=len(read.local))
         if connected and not isinstance(result, str):
-            self._cost_fit.pulled(len(read.local) * self._info.fingerprint.page_size, monotonic() - started)
+            self._cost_fit.pulled(
+                len(read.local) * self._info.fingerprint.kv.page_size, monotonic() - started
+            )
         self._core.read_ended(read, result, monotonic())
         self._react()
         self._telemetry.carried(reads)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from common.messages import Fingerprint, Job, Migrate, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
+from common.cache_key import CacheKey
+from common.fingerprint import Fingerprint, KVFingerprint, TextFingerprint
+from common.messages import Job, Migrate, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
 from common.profile import WorkerProfile
 from decode.role import DecodeRole
 from engine.scheduler.clients import Tell
@@ -40,9 +42,7 @@ class _Intake(Intake):
         return True
 
     def _prompt(self, job: Job) -> Prompt:
-        prompt = super()._prompt(job)
-        prompt.chain += [name.to_bytes(8) for name in self.names]
-        return prompt
+        return Prompt(job.prompt, CacheKey(self._identity.kv), (name.to_bytes(8) for name in self.names))
 
 
 class _Core(Core):
@@ -70,7 +70,7 @@ class Worker:
     ) -> None:
         self._replay, self._costs, self._link = replay, profile.costs, name.encode()
         fingerprint, pages = (
-            Fingerprint("", "", "", "", page_size, ""),
+            Fingerprint(KVFingerprint("", "", "", page_size, ""), TextFingerprint("", "")),
             max(1, profile.pool_tokens // page_size),
         )
         self.info = info = WorkerInfo(
@@ -80,7 +80,7 @@ class Worker:
             kernels="", kv_bytes_per_token=0, paths=[], networks=frozenset(["wire"]),
         )  # fmt: skip
         capacity = Capacity(pages, page_size, info.max_tokens, profile.chunk_size, profile.max_running)
-        identity = Identity(name, fingerprint.digest(), info.vocab_size, 0)
+        identity = Identity(name, fingerprint.digest(), info.vocab_size, 0, fingerprint.kv)
         self.core = _Core(identity, capacity, [PrefillRole(), DecodeRole()], role, Limits())
         self.core.intake = self._intake = _Intake(identity, capacity)
         self.has_news = True  # that a status would show

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from common.hashing import short_names
+from common.cache_key import CacheKey, short_name
 from common.messages import (
     Admitted,
     Become,
@@ -119,7 +119,8 @@ class Dispatcher:
         """A pure function from a cache salt and a prompt to `names` for `start`. Any thread may call it."""
         if self.router.policy != "cache-aware" or not (decodes := self.router.fleet("decode", fingerprint)):
             return lambda salt, prompt: []
-        return partial(short_names, fingerprint, page_size=decodes[0].info.fingerprint.page_size)
+        kv = decodes[0].info.fingerprint.kv
+        return lambda salt, prompt: list(map(short_name, CacheKey(kv, salt).page_names(prompt)))
 
     def start(
         self,

@@ -71,14 +71,14 @@ class Worker:
     def reads_like(self, other: WorkerInfo) -> bool:
         """Whether the same tokens mean the same to both."""
         ours = self.info
-        return (ours.fingerprint.tokenizer, ours.vocab_size) == (
-            other.fingerprint.tokenizer,
+        return (ours.fingerprint.text.tokenizer, ours.vocab_size) == (
+            other.fingerprint.text.tokenizer,
             other.vocab_size,
         )
 
     def tokens_besides(self, pages: int) -> int:
         """How many tokens fit in the rest of its pool."""
-        return self.info.pool_tokens - pages * self.info.fingerprint.page_size
+        return self.info.pool_tokens - pages * self.info.fingerprint.kv.page_size
 
     def expect_to_read(self, request: str, unread: Unread) -> None:
         self.unread[request] = unread

@@ -32,7 +32,7 @@ def profile_of(router: Router, exemplar: Worker) -> Profile:
         info.model,
         " and ".join(dict.fromkeys(map(_hardware, (prefill, decode)))),
         estimate=False,
-        page_size=info.fingerprint.page_size,
+        page_size=info.fingerprint.kv.page_size,
         kv_bytes_per_token=info.kv_bytes_per_token,
         prefill=_worker(prefill, reading),
         decode=_worker(decode, writing),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from common.costs import Costs
-from common.messages import Fingerprint, Job, RoleName, Status, WorkerInfo
+from common.fingerprint import Fingerprint
+from common.messages import Job, RoleName, Status, WorkerInfo
 from common.settings import Disaggregate, Policy
 from loadbalancer.errors import ApiError, overloaded, too_long, unavailable
 from loadbalancer.routing.estimates import Forecast, Reading, Targets
@@ -146,7 +147,7 @@ class Router:
             names,
             self.index,
             self.targets,
-            page_size=fleet[0].info.fingerprint.page_size,
+            page_size=fleet[0].info.fingerprint.kv.page_size,
             among=fleet.bits | others.bits,
             turn=self._picks,
             may_borrow=not alone,

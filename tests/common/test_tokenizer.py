@@ -90,7 +90,8 @@ def test_text_is_cut_as_tokenizer_json_says_whatever_class_is_named(tmp_path, sm
 def test_the_digest_does_not_depend_on_the_folder(tmp_path_factory):
     settings = {"additional_special_tokens": list("αβγδεζ")}
     assert (
-        len({read_text_files(save(tmp_path_factory.mktemp("model"), settings)).digest() for _ in "ab"}) == 1
+        len({read_text_files(save(tmp_path_factory.mktemp("model"), settings)).fingerprint() for _ in "ab"})
+        == 1
     )
 
 

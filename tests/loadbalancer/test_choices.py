@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+from common.fingerprint import KVFingerprint
 from common.messages import MAX_CHOICES, Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.scheduler.core import Core
@@ -47,7 +48,13 @@ def test_pages_that_were_hashed_beforehand_find_the_cache():
 def test_a_family_takes_a_worker_little_more_memory_than_its_page_tables():
     tokens, page = 32_000, 16
     capacity = Capacity(2 * tokens // page, page, 2 * tokens, tokens, MAX_CHOICES)
-    core = Core(Identity("", "", tokens, 0), capacity, [DecodeRole()], "decode", Limits())
+    core = Core(
+        Identity("", "", tokens, 0, KVFingerprint("", "", "", capacity.page_size, "")),
+        capacity,
+        [DecodeRole()],
+        "decode",
+        Limits(),
+    )
     job = Job("0", list(range(tokens)), 9, Sampling(repetition_penalty=2))
     tracemalloc.start()
     try:

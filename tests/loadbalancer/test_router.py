@@ -1,19 +1,18 @@
 import random
 
 import pytest
-from msgspec.structs import replace
 
 from common.messages import Counters, Job, PageCounts, Status
 from loadbalancer.errors import ApiError
 from loadbalancer.routing.estimates import Targets
 from loadbalancer.routing.fleet import SILENT_PINGS, Worker
 from loadbalancer.routing.router import Router
-from tests.simulator.model import FINGERPRINT
+from tests.simulator.model import FINGERPRINT, with_weights
 from tests.simulator.worker import info
 from tests.simulator.world import World
 
 OURS = FINGERPRINT.digest()
-OTHER_WEIGHTS = replace(FINGERPRINT, weights="other")
+OTHER_WEIGHTS = with_weights("other")
 
 
 def router(*infos, policy="least-load", disaggregate="auto"):

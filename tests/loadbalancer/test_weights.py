@@ -5,12 +5,12 @@ from msgspec.structs import replace
 
 from loadbalancer.errors import ApiError
 from tests.loadbalancer.test_router import route, router
-from tests.simulator.model import DIGEST, FINGERPRINT
+from tests.simulator.model import DIGEST, with_weights
 from tests.simulator.worker import info
 from tests.simulator.world import World
 
-NEW = replace(FINGERPRINT, weights="new")
-SEEDED = replace(FINGERPRINT, weights="seeded")
+NEW = with_weights("new")
+SEEDED = with_weights("seeded")
 
 
 def rolling(fingerprint=NEW, prefill=(), **changes):
@@ -42,7 +42,9 @@ def test_so_does_one_that_was_waiting_when_the_new_weights_came():
 
 @pytest.mark.parametrize("case", ["another tokenizer", "a shorter context", "a buffered reply has begun"])
 def test_its_owner_is_told_at_once_if_it_must_start_over_from_the_text(case):
-    fingerprint = replace(NEW, tokenizer="new") if case == "another tokenizer" else NEW
+    fingerprint = (
+        replace(NEW, text=replace(NEW.text, tokenizer="new")) if case == "another tokenizer" else NEW
+    )
     world = rolling(fingerprint, max_model_len=20 if case == "a shorter context" else 99)
     request = world.submit(range(9), 30, routing={"buffered": True})
     world.run(until=lambda: request.output or "begun" not in case)

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from common.hashing import short_name
+from common.cache_key import short_name
 from common.messages import PING_EVERY_S, Flush, Ping, Scored, Submit
 from common.settings import BalancerSettings
 from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send

@@ -2,12 +2,21 @@
 
 from zlib import crc32
 
-from common.messages import Fingerprint, Score
+from msgspec.structs import replace
+
+from common.fingerprint import Fingerprint, KVFingerprint, TextFingerprint
+from common.messages import Score
 from engine.scheduler.step import Outcome, Sample
 
 PAGE, VOCABULARY = 4, 50
-FINGERPRINT = Fingerprint("weights", "config", "tokenizer", "float32", PAGE, "layout")
+FINGERPRINT = Fingerprint(
+    KVFingerprint("weights", "config", "float32", PAGE, "layout"), TextFingerprint("tokenizer", "template")
+)
 DIGEST = FINGERPRINT.digest()
+
+
+def with_weights(weights):
+    return replace(FINGERPRINT, kv=replace(FINGERPRINT.kv, weights=weights))
 
 
 def sample(slot, seed, choice, position):

@@ -56,7 +56,11 @@ class Node(Process):
         )  # fmt: skip
         roles = [PrefillRole(), DecodeRole()]
         self.core = Core(
-            Identity(name, fingerprint.digest(), VOCABULARY, 1), capacity, roles, role, conditions.limits
+            Identity(name, fingerprint.digest(), VOCABULARY, 1, fingerprint.kv),
+            capacity,
+            roles,
+            role,
+            conditions.limits,
         )
         self.counters, self.roster, self.pool = self.core.counters, self.core.roster, self.core.roster.pool
         self.memory, self.device = Memory(pages), Actor(self.clock, f"{name} gpu")

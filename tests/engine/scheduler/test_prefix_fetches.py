@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.hashing import short_name
+from common.cache_key import short_name
 from engine.scheduler import clients
 from engine.scheduler.core import PATIENCE_S
 from kvtransfer.holds import Reply

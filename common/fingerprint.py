@@ -1,0 +1,42 @@
+"""What a worker serves, in three parts, so that a change costs only what it must."""
+
+import hashlib
+
+import msgspec
+from msgspec import Struct
+
+PROTOCOL = 2
+
+
+class KVFingerprint(Struct, frozen=True):
+    """All that must be equal for one worker's KV to be right for another. Pages are named by it."""
+
+    weights: str
+    config: str
+    dtype: str
+    page_size: int
+    kv_layout: str
+    deterministic: str = ""  # if it is, what the order of its sums depends on
+
+
+class TextFingerprint(Struct, frozen=True):
+    tokenizer: str  # workers compile grammars for it, so a pair must share it
+    template: str  # and whatever else only a load balancer reads
+
+
+class Fingerprint(Struct, frozen=True):
+    kv: KVFingerprint
+    text: TextFingerprint
+    protocol: int = PROTOCOL
+
+    def digest(self) -> str:
+        """Workers pair, and take over each other's streams, only if this is equal."""
+        return hashlib.sha256(msgspec.json.encode(self._shared())).hexdigest()
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        """Those that keep the two from pairing."""
+        theirs = other._shared()
+        return [name for name, ours in self._shared().items() if ours != theirs[name]]
+
+    def _shared(self) -> dict[str, object]:
+        return msgspec.structs.asdict(self.kv) | {"tokenizer": self.text.tokenizer, "protocol": self.protocol}

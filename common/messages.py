@@ -145,8 +145,30 @@ class Others(Struct, frozen=True, array_like=True):
 class PrefixFetch(Struct, frozen=True, array_like=True):
     """Advice: this worker has cached more of the prompt."""
 
-    lender: Peer
+    source: Peer
     patience: Annotated[float, Meta(ge=0, le=60)]  # seconds, after which computing is quicker than waiting
+
+
+class Prefill(Struct, tag=True, frozen=True, array_like=True):
+    """Prefill the prompt, sample one token, and hold the KV for a decode worker."""
+
+    fetch: PrefixFetch | None = None
+
+
+class Decode(Struct, tag=True, frozen=True, array_like=True):
+    """Pull the KV, and that one token, from the source. Then decode the rest."""
+
+    source: Peer
+    flushed: bool = False  # its pages date from before a flush, so do not cache them
+
+
+class Unified(Struct, tag=True, frozen=True, array_like=True):
+    """Prefill the prompt, and decode the whole answer."""
+
+    fetch: PrefixFetch | None = None
+
+
+Task = Prefill | Decode | Unified
 
 
 class Pace(Struct, frozen=True, array_like=True):
@@ -177,22 +199,19 @@ class Ping(Message, frozen=True):
 class Submit(Message, frozen=True):
     job: Job
     attempt: int
+    task: Task = Unified()
     output: list[int] = []  # from earlier attempts
-    hand_off: bool = False  # sample one token, and hold the KV for another worker
-    source: Peer | None = None  # pull the KV, and that one token, from here
-    # A family: requests that differ from the job only in their id and choice. They are one sequence up to
-    # their first tokens. The job itself is run only if it is listed.
-    family: dict[str, Choice] = {}
-    loan: PrefixFetch | None = None
+    # Requests that differ from the job only in their id and choice. They are one sequence up to their first
+    # tokens. The job itself is run only if it is listed.
+    choices: dict[str, Choice] = {}
     evict_first_from: Natural | None = None  # a page; its pair will cache those from here on
-    flushed: bool = False  # the source's pages date from before a flush, so do not cache them
     # Keep the prompt under this name until a DropPrompt. A job with an empty prompt means the one kept.
     prompt_name: str = ""
 
     @property
     def requests(self) -> dict[str, int]:
         """Each that it stands for, and which of the first tokens is that one's."""
-        return dict(self.family) or {self.job.id: 0}
+        return dict(self.choices) or {self.job.id: 0}
 
 
 class Unreadable(Message, frozen=True):
@@ -210,7 +229,7 @@ class DropPrompt(Message, frozen=True):
 class Cancel(Message, frozen=True):
     request: str
     attempt: int
-    head: str = ""  # the job that its family was submitted as
+    head: str = ""  # the job that its choices were submitted as
 
 
 class Flush(Message, frozen=True):
@@ -297,7 +316,7 @@ class Scored(Message, frozen=True):
     attempt: int
     start: int
     scores: list[Score]
-    others: list[str] = []  # the rest of its family, of which the load balancer may have withdrawn any
+    others: list[str] = []  # its other choices, of which the load balancer may have withdrawn any
 
 
 class Tokens(Message, frozen=True):

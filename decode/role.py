@@ -1,6 +1,6 @@
 """The decode role: one token a step for every running stream, and prompts of its own when it must."""
 
-from common.messages import RoleName, Submit
+from common.messages import Prefill, RoleName, Submit
 from engine.scheduler.roster import Capacity, Plan, Roster
 from engine.scheduler.sequence import Sequence, State
 
@@ -10,7 +10,7 @@ class DecodeRole:
 
     def refusal(self, submit: Submit, capacity: Capacity) -> str | None:
         tokens = len(submit.job.prompt) + submit.job.max_tokens
-        if submit.hand_off:
+        if isinstance(submit.task, Prefill):
             return "a decode worker does not hand off"
         if tokens > capacity.max_tokens:
             return f"{tokens} tokens do not fit in this worker's {capacity.max_tokens}"

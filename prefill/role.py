@@ -1,6 +1,6 @@
 """The prefill role: read prompts in order of arrival, a chunk at a time, and sample one token of each."""
 
-from common.messages import RoleName, Submit
+from common.messages import Decode, Prefill, RoleName, Submit
 from engine.scheduler.roster import Capacity, Plan, Roster
 
 
@@ -9,7 +9,9 @@ class PrefillRole:
 
     def refusal(self, submit: Submit, capacity: Capacity) -> str | None:
         tokens = len(submit.job.prompt) + len(submit.output)
-        if submit.source or not (submit.hand_off or submit.job.max_tokens == len(submit.output) + 1):
+        if isinstance(submit.task, Decode) or not (
+            isinstance(submit.task, Prefill) or submit.job.max_tokens == len(submit.output) + 1
+        ):
             return "a prefill worker samples only one token"
         if tokens > capacity.max_tokens:
             return f"{tokens} tokens do not fit in this worker's {capacity.max_tokens}"

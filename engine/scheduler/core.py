@@ -12,6 +12,7 @@ from common.messages import (
     Become,
     Cancel,
     Counters,
+    Decode,
     DropPrompt,
     Failed,
     Fault,
@@ -289,18 +290,20 @@ class Core:
             return
         if sequence.key in self.roster.sequences:
             return
-        sequence.era = UNCACHED if submit.flushed else self.roster.pool.era
+        sequence.era = (
+            UNCACHED if isinstance(task := submit.task, Decode) and task.flushed else self.roster.pool.era
+        )
         self.roster.add(sequence, State.PREPARING if submit.job.grammar else State.WAITING)
         self._enter(sequence, "queue")
         if submit.job.grammar:
             self._actions.append(Compile(sequence))
         sequence.patient_until = now + PATIENCE_S
-        if submit.source:
+        if isinstance(task, Decode):
             size = self.roster.pages_for(sequence.length)
-            self._follow_pulls(self.pulls.claim(sequence.key, submit.source.id, size, now))
-        elif submit.loan:
-            sequence.patient_until += submit.loan.patience
-            self.loans.wish(sequence, submit.loan.lender.id)
+            self._follow_pulls(self.pulls.claim(sequence.key, task.source.id, size, now))
+        elif task.fetch:
+            sequence.patient_until += task.fetch.patience
+            self.loans.wish(sequence, task.fetch.source.id)
             self._follow_pulls(self.loans.begin(now))
 
     def _refuse(

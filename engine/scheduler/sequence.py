@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from common.messages import FinishReason, Score, Scored, Submit
+from common.messages import Decode, FinishReason, Prefill, Score, Scored, Submit
 from engine.scheduler.prompt import Prompt
 from engine.scheduler.step import Draw, History, Scoring, Span
 
@@ -33,9 +33,9 @@ class Sequence:
     def __init__(self, submit: Submit, prompt: Prompt, client: bytes, fingerprint: str) -> None:
         self.key = sequence_key(fingerprint, submit.job.id, submit.attempt)
         self.job, self.attempt, self.client = submit.job, submit.attempt, client
-        self.hand_off = submit.hand_off
+        self.hand_off = isinstance(submit.task, Prefill)
         self.asked_to_move = False
-        self.needs_pull = submit.source is not None
+        self.needs_pull = isinstance(submit.task, Decode)
         self.evict_first_from = submit.evict_first_from
         self.awaits_loan = False
         self.patient_until: float | None = None  # while it may wait for pages that are on their way here
@@ -48,7 +48,7 @@ class Sequence:
         self.computed = 0  # the leading tokens that have their KV
         self.named = 0  # the leading pages that the prefix cache has been told of
         self.borrowed: int | None = None  # its family's last, partial page, until it has its own copy
-        self.is_family = bool(submit.family)
+        self.is_family = bool(submit.choices)
         self.wanted = submit.requests  # those that are not cancelled
         self.width = max(self.wanted.values()) + 1  # tokens to sample
         distinct = prompt.distinct if self.job.sampling.repetition_penalty != 1 else None
@@ -146,7 +146,7 @@ class Sequence:
     def heir(self, request: str, token: int) -> "Sequence":
         """One of its family, from its first token on."""
         job = replace(self.job, id=request, choice=self.job.choice + self.wanted[request])
-        submit = Submit(job, self.attempt, [*self.output, token])
+        submit = Submit(job, self.attempt, output=[*self.output, token])
         heir = Sequence(submit, self.prompt, self.client, self._fingerprint)
         heir.history.grammar, heir.era = self.history.grammar, self.era
         return heir

@@ -16,7 +16,18 @@ from msgspec.structs import replace
 from common.errors import UserError
 from common.grammar import GrammarError, Grammars
 from common.links import Listener
-from common.messages import Describe, Description, Peer, PrefixFetch, Status, Submit, ToWorker, WorkerInfo
+from common.messages import (
+    Decode,
+    Describe,
+    Description,
+    Prefill,
+    PrefixFetch,
+    Status,
+    Submit,
+    ToWorker,
+    Unified,
+    WorkerInfo,
+)
 from common.settings import WorkerSettings
 from common.tasks import Background, race
 from common.telemetry.timeline import trace
@@ -162,18 +173,21 @@ class StepLoop:
                 self._control.send(link, Description(replace(self._info, role=self._core.role.name)))
             case Claim() | ClaimPrefix() | Release():
                 self._core.from_receiver(link, message, monotonic())
-            case Submit(source=Peer() as source):
+            case Submit(task=Decode(source)):
                 try:
                     self._sources.connect(source)
                 except ConnectionError as error:
                     self._core.refuse(link, message, str(error))
                 else:
                     self._core.from_balancer(link, message, monotonic())
-            case Submit(loan=PrefixFetch(lender=lender)):
+            case Submit(task=Prefill(PrefixFetch(source)) | Unified(PrefixFetch(source))):
                 try:
-                    self._sources.connect(lender)
+                    self._sources.connect(source)
                 except ConnectionError:
-                    message = replace(message, loan=None)
+                    message = replace(
+                        message,
+                        task=type(message.task)(),  # type: ignore[call-arg]
+                    )
                 self._core.from_balancer(link, message, monotonic())
             case _:
                 self._core.from_balancer(link, message, monotonic())

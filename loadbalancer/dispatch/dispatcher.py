@@ -18,6 +18,7 @@ from common.messages import (
     Become,
     CacheChanges,
     Cancel,
+    Decode,
     DropPrompt,
     Failed,
     FinishReason,
@@ -29,6 +30,7 @@ from common.messages import (
     Migrating,
     Pace,
     Ping,
+    Prefill,
     PrefixFetch,
     PromptsDropped,
     RoleName,
@@ -36,9 +38,11 @@ from common.messages import (
     Scored,
     Status,
     Submit,
+    Task,
     Token,
     Tokens,
     ToWorker,
+    Unified,
 )
 from common.settings import BalancerSettings
 from loadbalancer.dispatch.flights import Flight, Prompt, Reply, WeightsChanged
@@ -344,36 +348,27 @@ class Dispatcher:
         self._submit(flight, refuge)
 
     def _submit(self, flight: Flight, worker: Worker, reading: Reading | None = None) -> None:
-        hand_off = worker is flight.prefill and flight.decode is not None
-        source = flight.prefill.info.peer if flight.prefill and worker is flight.decode else None
         output = flight.output[: flight.first_position]
         members = [each for each in flight.family if each.family]  # that have not been withdrawn
         for each in members or [flight]:
             each.sent[worker] = worker.heard + worker.silent
         job, family = (flight.family or [flight])[0].job, {each.job.id: each.job.choice for each in members}
-        prompt, loan = flight.prompt, None
+        prompt, fetch = flight.prompt, None
         if prompt.keepers.get(worker):
             job = replace(job, prompt=[])
         elif prompt.name:
             prompt.keepers[worker] = True
         if reading and reading.lender:
-            loan = PrefixFetch(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
+            fetch = PrefixFetch(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
         evict_first_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None
-        self._send(
-            worker,
-            Submit(
-                job,
-                flight.attempt,
-                output,
-                hand_off,
-                source,
-                family,
-                loan,
-                evict_first_from,
-                flight.flushed,
-                prompt.name,
-            ),
-        )
+        task: Task = Unified(fetch)
+        if flight.prefill and flight.decode:
+            task = (
+                Prefill(fetch)
+                if worker is flight.prefill
+                else Decode(flight.prefill.info.peer, flight.flushed)
+            )
+        self._send(worker, Submit(job, flight.attempt, task, output, family, evict_first_from, prompt.name))
 
     def _take(self, flight: Flight, worker: Worker, arrived: Token) -> None:
         if arrived.request in worker.queued:

@@ -11,7 +11,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from common import links
-from common.messages import Cancel, Job, Migrate, Peer, Ping, PrefixFetch, Sampling, Submit
+from common.messages import Cancel, Decode, Job, Migrate, Peer, Ping, PrefixFetch, Sampling, Submit
 from kvtransfer.backends import tcp
 from kvtransfer.protocol import Claim, ClaimPrefix, Release
 from loadbalancer.http.admin import AbortRequest, RoleRequest
@@ -169,7 +169,7 @@ def test_messages_on_a_control_port(pair, role):
 
     with control(getattr(pair, role)) as link:
         link.connection.send(links.VERSION + b"\x91" * 100_000)
-        link.send(Submit(Job("deep", [1], 1), 0, source=msgspec.Raw(b"\x81\xa1x" + b"\x91" * 100_000)))
+        link.send(Submit(Job("deep", [1], 1), 0, task=Decode(msgspec.Raw(b"\x81\xa1x" + b"\x91" * 100_000))))
         check()
 
 

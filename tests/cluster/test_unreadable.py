@@ -31,7 +31,7 @@ def address(tiny):
 def test_its_requests_fail_and_the_link_serves_on(address, changes, reason):
     async def exchange():
         with contextlib.closing(links.Link(address, FromWorker, None)) as link:
-            link.send(Submit(replace(JOB, **changes), 3, family={"a": 0, "b": 1}))
+            link.send(Submit(replace(JOB, **changes), 3, choices={"a": 0, "b": 1}))
             link.send(Submit(replace(JOB, id=reason), 0))
             answers = [await link.receive()]
             while not isinstance(answers[-1], Tokens):

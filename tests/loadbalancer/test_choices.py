@@ -58,7 +58,7 @@ def test_a_family_takes_a_worker_little_more_memory_than_its_page_tables():
     job = Job("0", list(range(tokens)), 9, Sampling(repetition_penalty=2))
     tracemalloc.start()
     try:
-        core.from_balancer(b"", Submit(job, 0, family={str(each): each for each in range(MAX_CHOICES)}), 0)
+        core.from_balancer(b"", Submit(job, 0, choices={str(each): each for each in range(MAX_CHOICES)}), 0)
         core.schedule(0)
         core.apply(Outcome([Sample(1)] * MAX_CHOICES), 0)
         taken, _ = tracemalloc.get_traced_memory()

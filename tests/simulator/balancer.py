@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from common.cache_key import short_name
-from common.messages import PING_EVERY_S, Flush, Ping, Scored, Submit
+from common.messages import PING_EVERY_S, Decode, Flush, Ping, Scored, Submit
 from common.settings import BalancerSettings
 from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
 from loadbalancer.errors import ApiError
@@ -139,7 +139,9 @@ class Balancer(Process):
                     self.clock.seen["prompt sent once"] += (
                         isinstance(message, Submit) and not message.job.prompt
                     )
-                    if isinstance(message, Submit) and not (message.attempt or message.source):
+                    if isinstance(message, Submit) and not (
+                        message.attempt or isinstance(message.task, Decode)
+                    ):
                         spared = self.router.disaggregate == "auto" and self.router.fleet("prefill")
                         kept = self.router.workers[worker].info.role == "decode"
                         self.clock.seen["prompt kept by decode"] += bool(spared and kept)

@@ -142,7 +142,7 @@ class Node(Process):
                 core.from_receiver(end.name, message, now)
             case _:
                 if isinstance(message, Submit) and (
-                    peer := message.source or (message.loan and message.loan.lender)
+                    peer := getattr(getattr(message.task, "fetch", message.task), "source", None)
                 ):
                     self._sources.setdefault(peer.id, _Source(peer.control))
                 if isinstance(message, Flush):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.messages import Admitted, Failed, Job, Migrate, Migrating, Submit, Tokens
+from common.messages import Admitted, Failed, Job, Migrate, Migrating, Prefill, Submit, Tokens
 from engine.scheduler.clients import CLIENT_SILENCE_S, Tell
 from engine.scheduler.step import Outcome, Sample
 from tests.simulator.model import PAGE, VOCABULARY, Truth
@@ -240,7 +240,7 @@ def test_when_one_load_balancer_dies_its_work_is_freed_and_the_other_serves_on()
         ("d0", Submit(Job("r", [-1], 2), 0)),
         ("d0", Submit(Job("r", [1], 0), 0)),
         ("d0", Submit(Job("r", [1], 16 * PAGE), 0)),
-        ("d0", Submit(Job("r", [1], 2), 0, hand_off=True)),
+        ("d0", Submit(Job("r", [1], 2), 0, Prefill())),
         ("p0", Submit(Job("r", [1], 2), 0)),
         ("p0", Submit(Job("r", [1] * (16 * PAGE + 1), 1), 0)),
     ],

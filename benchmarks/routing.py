@@ -1,4 +1,4 @@
-"""Routing and balancing on a simulated clock, and the real time that decisions take. See docs/routing.md."""
+"""Routing and balancing on a simulated clock, and the real time that decisions take."""
 
 import argparse
 import gc

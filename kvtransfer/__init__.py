@@ -1,6 +1,6 @@
 """Reads pages of another process's memory, over shared memory, RDMA or TCP.
 
-The names here are public, and docs/kvtransfer.md describes them. All other names are internal.
+The names here are public, and docs/reference/kvtransfer.md describes them. All other names are internal.
 """
 
 from kvtransfer.backend import (

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each has a `role` label, and docs/observability.md lists them all."""
+"""Prometheus metrics. Each has a `role` label, and docs/reference/observability.md lists them all."""
 
 import asyncio
 from collections.abc import Callable, Iterator

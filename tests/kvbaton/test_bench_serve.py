@@ -166,5 +166,5 @@ def test_a_bad_value_is_named(line, capsys):
 
 
 def test_the_manual_has_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/benchmarking.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/benchmarking.md").read_text()
     assert {flag.spellings for flag in BENCH_SERVE} <= set(re.findall(r"--[a-z-]+", manual))

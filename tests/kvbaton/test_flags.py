@@ -163,7 +163,7 @@ def test_flags_and_settings_agree(command, kind):
 
 
 def test_the_manual_has_every_flag():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     documented = set(re.findall(r"--[a-z-]+", manual))
     offered = {
         name for _, listed, _ in flags.COMMANDS.values() for flag in listed for name in flag.spellings.split()

@@ -246,7 +246,7 @@ def test_a_live_connection_is_cut_in_mid_read(case, stack):
     if rig.transport.path(source.endpoint) == "nixl/tcp" and future.exception(BOUND_S):
         rig.check_settled(future, local)
         assert source.process.wait(BOUND_S) < 0
-        # That is a dead source, and the read has failed cleanly as it must. docs/transports.md tells of it.
+        # That is a dead source, and the read has failed cleanly as it must. See docs/guides/transports.md.
         warnings.warn("UCX crashed the source, as it can when its TCP is cut while it sends", stacklevel=1)
         return
     future.result(BOUND_S)

@@ -185,7 +185,7 @@ def test_a_tiny_dev_shm_does_not_limit_a_shared_buffer():
 
 
 def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/kvtransfer.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/kvtransfer.md").read_text()
     (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
     assert (
         subprocess.check_output([sys.executable, tmp_path / "example.py"], text=True) == "[7 2 3] over shm\n"

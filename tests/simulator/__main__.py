@@ -1,4 +1,4 @@
-"""Plays a range of seeds, or replays one with its trace. See docs/simulator.md."""
+"""Plays a range of seeds, or replays one with its trace. See docs/internals/simulator.md."""
 
 import argparse
 import sys

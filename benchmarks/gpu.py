@@ -29,10 +29,10 @@ from common.messages import Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.cache.layout import KVLayout
 from engine.kernels.matrix import FP8, Matrix
+from engine.models.checkpoint.tensors import EMBEDDING, is_projection
+from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
-from engine.models.tensors import EMBEDDING, is_projection
-from engine.models.weights import SeededWeights
 from engine.runner.batches import batch_of
 from engine.runner.graphs import CudaRecorder, DecodeGraphs, Launch
 from engine.runner.runner import Runner, allocate_pool

@@ -16,9 +16,9 @@ from common.messages import Sampling
 from common.settings import DEFAULT_MODEL
 from engine.cache.layout import KVLayout
 from engine.kernels.choose import choose_kernels
+from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
-from engine.models.weights import Checkpoint
 from engine.runner.runner import Runner, allocate_pool
 from engine.scheduler.step import Draw, Span
 

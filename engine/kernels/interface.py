@@ -46,7 +46,7 @@ class Kernels(Protocol[Packed]):
 
         `pool` is [page][kv head][layer][k|v][token][dim], in the model's dtype or FP8. Slots past a
         sequence's end may hold anything. A query sees the last `window` keys, or all if that is 0.
-        The caller keeps an FP8 pool's keys and values within ±448, as engine/models/kv_scales.py does.
+        The caller keeps an FP8 pool's keys and values within ±448, as engine/models/layers/kv_scales.py does.
 
         In latent attention, `qkv` and the pool have keys alone. `rotation` then turns only the end of a
         head, and the rest of a key is its value.

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
-from engine.models import rope
-from engine.models.attention import GroupedAttention, LatentAttention
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.tensors import EMBEDDING, HEAD
+from engine.models.checkpoint.weights import Weights
 from engine.models.config import ModelConfig
-from engine.models.kv_scales import KVScales
-from engine.models.mlp import Mixture, Mlp
-from engine.models.reader import Reader
-from engine.models.tensors import EMBEDDING, HEAD
-from engine.models.weights import Weights
+from engine.models.layers import rope
+from engine.models.layers.attention import GroupedAttention, LatentAttention
+from engine.models.layers.kv_scales import KVScales
+from engine.models.layers.mlp import Mixture, Mlp
 from engine.parallel.group import ALONE, Group
 
 
@@ -25,14 +25,14 @@ class Layer(NamedTuple):
     mlp: Mlp | Mixture
 
 
-def _layer(reader: Reader, index: int, scales: KVScales | None) -> Layer:
-    prefix, latent, experts = f"model.layers.{index}", reader.config.latent, reader.config.experts_in(index)
-    attention = reader, f"{prefix}.self_attn", index, scales
+def _layer(loader: WeightLoader, index: int, scales: KVScales | None) -> Layer:
+    prefix, latent, experts = f"model.layers.{index}", loader.config.latent, loader.config.experts_in(index)
+    attention = loader, f"{prefix}.self_attn", index, scales
     return Layer(
-        reader.vector(f"{prefix}.input_layernorm.weight"),
+        loader.vector(f"{prefix}.input_layernorm.weight"),
         LatentAttention(*attention, latent) if latent else GroupedAttention(*attention),
-        reader.vector(f"{prefix}.post_attention_layernorm.weight"),
-        Mixture(reader, f"{prefix}.{experts.module}", experts) if experts else Mlp(reader, f"{prefix}.mlp"),
+        loader.vector(f"{prefix}.post_attention_layernorm.weight"),
+        Mixture(loader, f"{prefix}.{experts.module}", experts) if experts else Mlp(loader, f"{prefix}.mlp"),
     )
 
 
@@ -49,15 +49,15 @@ class Decoder:
     ) -> None:
         """An FP8 pool needs `kv_scales`, one for each layer."""
         self.config, self.kernels, self.dtype, self.device = config, kernels, dtype, device
-        self.group, reader = group, Reader(config, weights, kernels, dtype, device, group.shard)
+        self.group, loader = group, WeightLoader(config, weights, kernels, dtype, device, group.shard)
         # The largest tensors come first, while there is most room for their copies.
-        self._embedding = kernels.pack(reader.matrix(EMBEDDING))
-        self._head = kernels.pack(reader.matrix(HEAD)) if HEAD in weights.shapes else self._embedding
+        self._embedding = kernels.pack(loader.matrix(EMBEDDING))
+        self._head = kernels.pack(loader.matrix(HEAD)) if HEAD in weights.shapes else self._embedding
         self._layers = [
-            _layer(reader, index, kv_scales[index] if kv_scales else None)
+            _layer(loader, index, kv_scales[index] if kv_scales else None)
             for index in range(config.num_hidden_layers)
         ]
-        self._norm = reader.vector("model.norm.weight")
+        self._norm = loader.vector("model.norm.weight")
         self._rope = rope.frequencies(config).to(device), rope.magnitude(config)
 
     def forward(self, batch: Batch, pool: Tensor, wanted: Tensor | None = None) -> Tensor:

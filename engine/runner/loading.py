@@ -19,12 +19,12 @@ from engine.kernels.choose import choose_kernels
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8
 from engine.kernels.memory import total_memory
-from engine.models import kv_scales
+from engine.models.checkpoint.download import download_model
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.weights import Checkpoint, SeededWeights, Weights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
-from engine.models.reader import Reader
-from engine.models.source import download_model
-from engine.models.weights import Checkpoint, SeededWeights, Weights
+from engine.models.layers import kv_scales
 from engine.parallel.group import ALONE, Meeting
 from engine.runner.graphs import CudaRecorder, DecodeGraphs
 from engine.runner.runner import Runner, pool_buffer, view_pool
@@ -82,8 +82,8 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     ours = layout.per_rank(settings.tp)
     dummy = settings.load_format == "dummy"
     weights: Weights = SeededWeights(config, device) if dummy else Checkpoint(folder, config)
-    reader = Reader(config, weights, kernels, dtype, device, group.shard)
-    memory = Memory(device.type, total_memory(device), reader.weight_bytes())
+    loader = WeightLoader(config, weights, kernels, dtype, device, group.shard)
+    memory = Memory(device.type, total_memory(device), loader.weight_bytes())
     pages = group.least(pool_pages(settings, ours, memory, context))
     chunk = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
     longest = min(context, pages * layout.page_size)
@@ -99,7 +99,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     log.info(
         "loading %s of weights, and a KV pool of %s", size(memory.weights), size(pages * ours.page_bytes)
     )
-    scales = kv_scales.choose_scales(reader) if kv_dtype == FP8 else None
+    scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
     model = Decoder(config, weights, kernels, dtype, device, group, scales)
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
     buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)

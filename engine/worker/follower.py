@@ -13,7 +13,7 @@ from common.messages import RoleName
 from common.settings import WorkerSettings
 from common.tasks import Background, StopSignals, race
 from common.telemetry.metrics import Metrics
-from engine.models.source import download_config
+from engine.models.checkpoint.download import download_config
 from engine.parallel.group import Meeting
 from engine.parallel.shard import Shard
 from engine.runner.loading import load

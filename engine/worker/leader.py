@@ -19,7 +19,7 @@ from common.settings import WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry.metrics import Metrics
 from common.telemetry.tracing import Tracer
-from engine.models.source import download_config
+from engine.models.checkpoint.download import download_config
 from engine.parallel.shard import Shard
 from engine.runner.loading import Loaded, load
 from engine.scheduler.core import Core

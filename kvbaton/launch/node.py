@@ -15,7 +15,7 @@ from common.host.cores import usable_cores
 from common.settings import WorkerSettings
 from common.telemetry import logs
 from common.telemetry.tracing import check_tracing
-from engine.models.source import download_config
+from engine.models.checkpoint.download import download_config
 from engine.worker.transports import check_transport
 from kvbaton.launch import process
 

@@ -22,7 +22,7 @@ from common.host.cores import usable_cores
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry import logs
-from engine.models.source import download_model
+from engine.models.checkpoint.download import download_model
 from kvbaton.launch import node, process, shares
 from kvbaton.launch.status import bearer
 

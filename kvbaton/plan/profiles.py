@@ -13,8 +13,8 @@ from common.profile import PROFILE_VERSION, Profile, WorkerProfile
 from common.settings import WorkerSettings
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import DEFAULT_FRACTION
+from engine.models.checkpoint.tensors import weight_shapes
 from engine.models.config import read_config
-from engine.models.tensors import weight_shapes
 from kvbaton.plan.flags import Gpu
 
 MAX_PROFILE_BYTES = 1 << 20

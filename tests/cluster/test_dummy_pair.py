@@ -8,9 +8,9 @@ import torch
 
 from engine.cache.layout import KVLayout
 from engine.kernels.reference import TorchKernels
+from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
-from engine.models.weights import SeededWeights
 from engine.runner.runner import Runner, allocate_pool
 from tests.support.models import span
 from tests.support.processes import Server, at_once

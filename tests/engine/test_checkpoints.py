@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from common import hub
 from common.errors import UserError
 from common.settings import WorkerSettings
-from engine.models import rope
+from engine.models.checkpoint.download import download_model
+from engine.models.checkpoint.tensors import EMBEDDING, HEAD
+from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import parse_config, read_config
-from engine.models.source import download_model
-from engine.models.tensors import EMBEDDING, HEAD
-from engine.models.weights import Checkpoint
+from engine.models.layers import rope
 from tests.support.fp8 import compressed, modelopt, save_fp8
 from tests.support.models import (
     YARN,

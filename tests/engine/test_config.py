@@ -10,9 +10,9 @@ from transformers import AutoConfig
 
 from common.errors import UserError
 from engine.cache.layout import KVLayout
+from engine.models.checkpoint.tensors import weight_shapes
 from engine.models.config import parse_config, read_config
 from engine.models.families import FAMILIES
-from engine.models.tensors import weight_shapes
 from engine.parallel.shard import Shard
 from tests.support.fp8 import compressed
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, MIXTRAL_8X7B, QWEN2_7B, QWEN3_30B_A3B
@@ -57,7 +57,9 @@ def test_every_rank_of_deepseek_v3_has_70272_bytes_a_token_and_reads_them_in_one
 
 def test_a_config_is_checked_without_torch():
     """The `up` supervisor does that, and must stay small."""
-    script = "import sys, engine.models.source, engine.cache.layout; print('torch' in sys.modules)"
+    script = (
+        "import sys, engine.models.checkpoint.download, engine.cache.layout; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

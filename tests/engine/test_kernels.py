@@ -11,7 +11,7 @@ from engine.kernels import cpu
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
 from engine.kernels.triton import kernel_set
-from engine.models.rope import rotation
+from engine.models.layers.rope import rotation
 from engine.runner.batches import batch_of
 from engine.scheduler.step import Span
 from tests.support import interpreter

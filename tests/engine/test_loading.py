@@ -17,8 +17,8 @@ from engine.cache.layout import KVLayout
 from engine.cache.sizing import GIB, Memory, pool_pages
 from engine.kernels import cpu
 from engine.kernels.choose import choose_kernels
+from engine.models.checkpoint.tensors import weight_shapes
 from engine.models.config import parse_config, read_config
-from engine.models.tensors import weight_shapes
 from engine.runner import loading
 from engine.runner.loading import load
 from tests.support.models import edit_config, save_llama, save_model, span

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from common.errors import UserError
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
-from engine.models.reader import Reader
-from engine.models.weights import Checkpoint
 from engine.parallel.shard import Shard
 from tests.support.fp8 import save_fp8
 from tests.support.models import edit_config, in_chunks, make_runner, oracle_logits, save_model
@@ -23,7 +23,9 @@ DOWN = "model.layers.0.mlp.down_proj.weight"
 
 def reader(folder, shard=None, quantization=None):
     config = replace(read_config(folder), quantization=quantization)
-    return Reader(config, Checkpoint(folder, config), TorchKernels(), torch.float32, "cpu", shard or Shard())
+    return WeightLoader(
+        config, Checkpoint(folder, config), TorchKernels(), torch.float32, "cpu", shard or Shard()
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from engine.cache.layout import KVLayout
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.triton.kernel_set import TritonKernels
+from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
-from engine.models.weights import SeededWeights
 from engine.runner.batches import batch_of
 from engine.scheduler.step import Span
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B

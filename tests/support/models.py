@@ -15,11 +15,11 @@ from common.messages import Sampling
 from engine.cache.layout import KVLayout
 from engine.kernels.choose import choose_kernels
 from engine.kernels.matrix import FP8
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
-from engine.models.kv_scales import choose_scales
-from engine.models.reader import Reader
-from engine.models.weights import Checkpoint
+from engine.models.layers.kv_scales import choose_scales
 from engine.parallel.shard import Shard
 from engine.runner.runner import Runner, allocate_pool
 from engine.scheduler.step import Draw, Span
@@ -124,7 +124,9 @@ def make_runner(
     if isinstance(kernels, str):
         kernels = choose_kernels(kernels, device, dtype, 2)
     parts = config, Checkpoint(folder, config), kernels, dtype, device
-    model = Decoder(*parts, kv_scales=choose_scales(Reader(*parts, Shard())) if kv_dtype == FP8 else None)
+    model = Decoder(
+        *parts, kv_scales=choose_scales(WeightLoader(*parts, Shard())) if kv_dtype == FP8 else None
+    )
     pool = allocate_pool(KVLayout.of(config, page_size, kv_dtype.itemsize), pages, kv_dtype, device)
     return Runner(model, pool.fill_(float("nan")))
 

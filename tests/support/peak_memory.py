@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from engine.kernels.choose import choose_kernels
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
-from engine.models.reader import Reader
-from engine.models.weights import Checkpoint
 from engine.parallel.group import Group
 from engine.parallel.shard import Shard
 
@@ -24,4 +24,4 @@ config = read_config(folder)
 parts = config, Checkpoint(folder, config), choose_kernels("auto", cpu, torch.float32, 1), torch.float32, cpu
 before = memory("VmRSS")
 Decoder(*parts, Group(shard, cpu))
-print(Reader(*parts, shard).weight_bytes(), memory("VmHWM") - before)
+print(WeightLoader(*parts, shard).weight_bytes(), memory("VmHWM") - before)

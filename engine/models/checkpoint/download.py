@@ -6,8 +6,8 @@ import msgspec
 
 from common import hub
 from common.settings import WorkerSettings
+from engine.models.checkpoint.sharding import check_size
 from engine.models.config import ModelConfig, read_config
-from engine.models.sharding import check_size
 
 
 def download_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:

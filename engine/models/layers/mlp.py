@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from engine.kernels.matrix import Matrix
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.config import Experts
-from engine.models.reader import Reader
 
 
 class Mlp:
-    def __init__(self, reader: Reader, prefix: str) -> None:
-        self._kernels = reader.kernels
-        self._gate_up = reader.projection(prefix, "gate_proj", "up_proj")
-        self._down = reader.projection(prefix, "down_proj")
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        self._kernels = loader.kernels
+        self._gate_up = loader.projection(prefix, "gate_proj", "up_proj")
+        self._down = loader.projection(prefix, "down_proj")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._kernels.silu_mul(self._gate_up(x)))
@@ -21,17 +21,17 @@ class Mlp:
 class Mixture:
     """Every rank has a slice of every expert, so that ranks have equal work however tokens are routed."""
 
-    def __init__(self, reader: Reader, prefix: str, experts: Experts) -> None:
-        self._kernels, self._experts = reader.kernels, experts
+    def __init__(self, loader: WeightLoader, prefix: str, experts: Experts) -> None:
+        self._kernels, self._experts = loader.kernels, experts
         # In float32, since a rounded score changes the choice, and not just the result's last digit.
-        router = reader.matrix(f"{prefix}.gate.weight", torch.float32).dense(torch.float32)
-        self._router, self._bias = reader.kernels.pack(Matrix(router)), None
+        router = loader.matrix(f"{prefix}.gate.weight", torch.float32).dense(torch.float32)
+        self._router, self._bias = loader.kernels.pack(Matrix(router)), None
         if experts.sigmoid:
-            self._bias = reader.vector(f"{prefix}.gate.e_score_correction_bias", torch.float32)
+            self._bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", torch.float32)
         gate, up, down = experts.projections
-        self._gate_up = reader.stack(f"{prefix}.experts", experts.num_experts, gate, up)
-        self._down = reader.stack(f"{prefix}.experts", experts.num_experts, down)
-        self._shared = Mlp(reader, f"{prefix}.shared_experts") if experts.n_shared_experts else None
+        self._gate_up = loader.stack(f"{prefix}.experts", experts.num_experts, gate, up)
+        self._down = loader.stack(f"{prefix}.experts", experts.num_experts, down)
+        self._shared = Mlp(loader, f"{prefix}.shared_experts") if experts.n_shared_experts else None
 
     def __call__(self, x: Tensor) -> Tensor:
         chosen, shares = self._route(self._kernels.linear(x, self._router, torch.float32))

@@ -10,10 +10,10 @@ from torch import Tensor
 from common.errors import UserError
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8, Matrix
+from engine.models.checkpoint.sharding import ALL, part
+from engine.models.checkpoint.tensors import EMBEDDING, HEAD, is_projection
+from engine.models.checkpoint.weights import Weights
 from engine.models.config import ModelConfig
-from engine.models.sharding import ALL, part
-from engine.models.tensors import EMBEDDING, HEAD, is_projection
-from engine.models.weights import Weights
 from engine.parallel.shard import Shard
 
 
@@ -29,7 +29,7 @@ class Projection:
 
 
 @dataclass
-class Reader:
+class WeightLoader:
     config: ModelConfig
     weights: Weights
     kernels: Kernels[Any]

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.matrix import Matrix
-from engine.models import rope
+from engine.models.checkpoint.loader import Projection, WeightLoader
 from engine.models.config import Latent
-from engine.models.kv_scales import KVScales
-from engine.models.reader import Projection, Reader
+from engine.models.layers import rope
+from engine.models.layers.kv_scales import KVScales
 
 LATENT_EPSILON = 1e-6  # DeepSeek's inner norms do not follow rms_norm_eps
 
@@ -20,19 +20,21 @@ class CachedAttention:
     multiplied by them, which undoes that, so no kernel needs to know of scales.
     """
 
-    def __init__(self, reader: Reader, layer: int, softmax_scale: float, scales: KVScales | None) -> None:
-        config = reader.config
-        self._kernels, self._layer, self._softmax_scale = reader.kernels, layer, softmax_scale
+    def __init__(
+        self, loader: WeightLoader, layer: int, softmax_scale: float, scales: KVScales | None
+    ) -> None:
+        config = loader.config
+        self._kernels, self._layer, self._softmax_scale = loader.kernels, layer, softmax_scale
         self._window = config.windows[layer] if config.windows else 0
         self._factors = None
         if scales:
-            ours = reader.shard.kv_heads(config.num_key_value_heads)
+            ours = loader.shard.kv_heads(config.num_key_value_heads)
             planes = [plane[ours] for plane in scales if plane is not None]
-            group = config.num_attention_heads // reader.shard.size // len(planes[0])
+            group = config.num_attention_heads // loader.shard.size // len(planes[0])
             values = planes[0][:, : config.latent.kv_lora_rank] if config.latent else planes[1]
             before = torch.cat([planes[0].repeat_interleave(group, 0), *(1 / plane for plane in planes)])
             after = values.repeat_interleave(group, 0)
-            self._factors = before.flatten().to(reader.device), after.flatten().to(reader.device)
+            self._factors = before.flatten().to(loader.device), after.flatten().to(loader.device)
 
     def __call__(self, qkv: Tensor, rotation: Tensor, pool: Tensor, batch: Batch) -> Tensor:
         if self._factors:
@@ -44,12 +46,12 @@ class CachedAttention:
 
 
 class GroupedAttention:
-    def __init__(self, reader: Reader, prefix: str, layer: int, scales: KVScales | None) -> None:
-        config, ranks = reader.config, reader.shard.size
-        self._kernels, self._epsilon = reader.kernels, config.rms_norm_eps
-        self._attend = CachedAttention(reader, layer, config.head_dim**-0.5, scales)
-        self._qkv = reader.projection(prefix, "q_proj", "k_proj", "v_proj")
-        self._out = reader.projection(prefix, "o_proj")
+    def __init__(self, loader: WeightLoader, prefix: str, layer: int, scales: KVScales | None) -> None:
+        config, ranks = loader.config, loader.shard.size
+        self._kernels, self._epsilon = loader.kernels, config.rms_norm_eps
+        self._attend = CachedAttention(loader, layer, config.head_dim**-0.5, scales)
+        self._qkv = loader.projection(prefix, "q_proj", "k_proj", "v_proj")
+        self._out = loader.projection(prefix, "o_proj")
         self._norms = None
         if config.qk_norm:
             heads = {
@@ -58,7 +60,7 @@ class GroupedAttention:
             }
             self._norms = torch.cat(
                 [
-                    reader.vector(f"{prefix}.{kind}_norm.weight").expand(count, -1)
+                    loader.vector(f"{prefix}.{kind}_norm.weight").expand(count, -1)
                     for kind, count in heads.items()
                 ]
             )
@@ -77,29 +79,29 @@ class LatentAttention:
     """
 
     def __init__(
-        self, reader: Reader, prefix: str, layer: int, scales: KVScales | None, latent: Latent
+        self, loader: WeightLoader, prefix: str, layer: int, scales: KVScales | None, latent: Latent
     ) -> None:
-        kernels, rotated = reader.kernels, reader.config.head_dim
+        kernels, rotated = loader.kernels, loader.config.head_dim
         rank, plain = latent.kv_lora_rank, latent.qk_nope_head_dim
-        softmax_scale = (plain + rotated) ** -0.5 * rope.latent_sharpening(reader.config)
-        self._kernels, self._attend = kernels, CachedAttention(reader, layer, softmax_scale, scales)
+        softmax_scale = (plain + rotated) ** -0.5 * rope.latent_sharpening(loader.config)
+        self._kernels, self._attend = kernels, CachedAttention(loader, layer, softmax_scale, scales)
         self._narrow_query = None
         if latent.q_lora_rank:
-            norm = reader.vector(f"{prefix}.q_a_layernorm.weight")
-            self._narrow_query = reader.projection(prefix, "q_a_proj"), norm[None]
-        self._query = reader.projection(prefix, "q_b_proj" if latent.q_lora_rank else "q_proj")
-        self._out = reader.projection(prefix, "o_proj")
+            norm = loader.vector(f"{prefix}.q_a_layernorm.weight")
+            self._narrow_query = loader.projection(prefix, "q_a_proj"), norm[None]
+        self._query = loader.projection(prefix, "q_b_proj" if latent.q_lora_rank else "q_proj")
+        self._out = loader.projection(prefix, "o_proj")
 
-        pairing = rope.pairing(rotated, interleaved=latent.rope_interleave).to(reader.device)
+        pairing = rope.pairing(rotated, interleaved=latent.rope_interleave).to(loader.device)
         rows, name = (
             torch.cat([torch.arange(rank).to(pairing), rank + pairing]),
             f"{prefix}.kv_a_proj_with_mqa",
         )
-        bias = reader.vector(f"{name}.bias")[rows] if reader.config.qkv_bias else None
-        self._key = Projection(kernels, kernels.pack(reader.matrix(f"{name}.weight").at(rows)), bias)
-        self._key_norm = reader.vector(f"{prefix}.kv_a_layernorm.weight")[None]
+        bias = loader.vector(f"{name}.bias")[rows] if loader.config.qkv_bias else None
+        self._key = Projection(kernels, kernels.pack(loader.matrix(f"{name}.weight").at(rows)), bias)
+        self._key_norm = loader.vector(f"{prefix}.kv_a_layernorm.weight")[None]
 
-        heads = reader.matrix(f"{prefix}.kv_b_proj.weight").dense(reader.dtype)
+        heads = loader.matrix(f"{prefix}.kv_b_proj.weight").dense(loader.dtype)
         keys, values = heads.view(-1, plain + latent.v_head_dim, rank).split([plain, latent.v_head_dim], 1)
         absorb = keys.new_zeros(len(keys), rank + rotated, plain + rotated)
         absorb[:, :rank, :plain] = keys.mT

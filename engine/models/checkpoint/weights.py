@@ -15,8 +15,7 @@ from common.errors import UserError
 from common.hub import read_json
 from engine.kernels.matrix import FP8, ROWS_AT_ONCE, Matrix
 from engine.models import fp8
-from engine.models.config import ModelConfig
-from engine.models.tensors import (
+from engine.models.checkpoint.tensors import (
     EMBEDDING,
     HEAD,
     Shapes,
@@ -25,6 +24,7 @@ from engine.models.tensors import (
     kv_scale_for,
     weight_shapes,
 )
+from engine.models.config import ModelConfig
 from engine.parallel.group import ALONE, Group
 
 log = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from engine.kernels.matrix import FP8, LARGEST, ROWS_AT_ONCE
-from engine.models import rope
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.config import Latent
-from engine.models.reader import Reader
+from engine.models.layers import rope
 from engine.parallel.shard import Shard
 
 MARGIN = 1.05  # for the few roundings to bfloat16 between a norm and the cache
@@ -30,10 +30,10 @@ class KVScales(NamedTuple):
     values: Tensor | None  # in latent attention a value is the start of its key
 
 
-def choose_scales(reader: Reader) -> list[KVScales]:
+def choose_scales(loader: WeightLoader) -> list[KVScales]:
     """From whole tensors and on the CPU, so that every rank of every worker chooses the same."""
-    whole = dataclasses.replace(reader, shard=Shard(), device=torch.device("cpu"), dtype=torch.float64)
-    return [_layer(whole, index) for index in range(reader.config.num_hidden_layers)]
+    whole = dataclasses.replace(loader, shard=Shard(), device=torch.device("cpu"), dtype=torch.float64)
+    return [_layer(whole, index) for index in range(loader.config.num_hidden_layers)]
 
 
 def digest(scales: list[KVScales]) -> str:
@@ -41,42 +41,42 @@ def digest(scales: list[KVScales]) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
-def _layer(reader: Reader, index: int) -> KVScales:
-    config, prefix = reader.config, f"model.layers.{index}.self_attn"
-    norm = reader.vector(f"model.layers.{index}.input_layernorm.weight")
-    key_scale, value_scale = (reader.weights.kv_scale(index, kind) for kind in "kv")
+def _layer(loader: WeightLoader, index: int) -> KVScales:
+    config, prefix = loader.config, f"model.layers.{index}.self_attn"
+    norm = loader.vector(f"model.layers.{index}.input_layernorm.weight")
+    key_scale, value_scale = (loader.weights.kv_scale(index, kind) for kind in "kv")
     if config.latent:
-        return KVScales(_fitting(_latent(reader, prefix, norm, config.latent)[None], key_scale), None)
+        return KVScales(_fitting(_latent(loader, prefix, norm, config.latent)[None], key_scale), None)
     shape = config.num_key_value_heads, config.head_dim
     if config.qk_norm:
-        keys = _normed(reader.vector(f"{prefix}.k_norm.weight")).expand(shape)
+        keys = _normed(loader.vector(f"{prefix}.k_norm.weight")).expand(shape)
     else:
-        keys = _projected(reader, f"{prefix}.k_proj", norm).view(shape)
-    values = _projected(reader, f"{prefix}.v_proj", norm).view(shape)
-    return KVScales(_fitting(_rotated(reader, keys), key_scale), _fitting(values, value_scale))
+        keys = _projected(loader, f"{prefix}.k_proj", norm).view(shape)
+    values = _projected(loader, f"{prefix}.v_proj", norm).view(shape)
+    return KVScales(_fitting(_rotated(loader, keys), key_scale), _fitting(values, value_scale))
 
 
-def _latent(reader: Reader, prefix: str, norm: Tensor, latent: Latent) -> Tensor:
-    end = _projected(reader, f"{prefix}.kv_a_proj_with_mqa", norm)[latent.kv_lora_rank :]
-    end = _rotated(reader, end[rope.pairing(len(end), interleaved=latent.rope_interleave)])
-    return torch.cat([_normed(reader.vector(f"{prefix}.kv_a_layernorm.weight")), end])
+def _latent(loader: WeightLoader, prefix: str, norm: Tensor, latent: Latent) -> Tensor:
+    end = _projected(loader, f"{prefix}.kv_a_proj_with_mqa", norm)[latent.kv_lora_rank :]
+    end = _rotated(loader, end[rope.pairing(len(end), interleaved=latent.rope_interleave)])
+    return torch.cat([_normed(loader.vector(f"{prefix}.kv_a_layernorm.weight")), end])
 
 
 def _normed(weight: Tensor) -> Tensor:
     return weight.abs() * math.sqrt(len(weight))
 
 
-def _projected(reader: Reader, name: str, norm: Tensor) -> Tensor:
+def _projected(loader: WeightLoader, name: str, norm: Tensor) -> Tensor:
     """By the Cauchy-Schwarz inequality, for the weights as they are rounded."""
-    matrix, inputs = reader.matrix(f"{name}.weight", torch.float32), _normed(norm)
+    matrix, inputs = loader.matrix(f"{name}.weight", torch.float32), _normed(norm)
     parts = (matrix.at(slice(at, at + ROWS_AT_ONCE)) for at in range(0, len(matrix.values), ROWS_AT_ONCE))
     bounds: Tensor = torch.cat([(part.dense(torch.float64) * inputs).norm(dim=1) for part in parts])
-    return bounds + reader.vector(f"{name}.bias").abs() if reader.config.qkv_bias else bounds
+    return bounds + loader.vector(f"{name}.bias").abs() if loader.config.qkv_bias else bounds
 
 
-def _rotated(reader: Reader, bounds: Tensor) -> Tensor:
+def _rotated(loader: WeightLoader, bounds: Tensor) -> Tensor:
     """The two channels of a pair share a bound, and so a scale, which then commutes with the rotation."""
-    both = torch.hypot(*bounds.chunk(2, -1)) * rope.magnitude(reader.config)
+    both = torch.hypot(*bounds.chunk(2, -1)) * rope.magnitude(loader.config)
     return torch.cat([both, both], -1)
 
 

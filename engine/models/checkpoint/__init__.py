@@ -1,0 +1,1 @@
+"""From a model's files to one rank's weights."""

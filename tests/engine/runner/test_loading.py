@@ -141,7 +141,7 @@ def test_a_rank_loads_in_little_more_memory_than_its_share(tmp_path):
     shapes = weight_shapes(read_config(tmp_path))
     save_file({name: torch.ones(shape) for name, shape in shapes.items()}, tmp_path / "model.safetensors")
     command = [sys.executable, "-m", "tests.support.peak_memory", tmp_path]
-    share, peak = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[2]).split())
+    share, peak = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[3]).split())
     assert share < 0.51 * (tmp_path / "model.safetensors").stat().st_size
     assert share < peak < 1.5 * share  # at this size, torch's code and malloc's slack are a fifth
     (tmp_path / "model.safetensors").unlink()

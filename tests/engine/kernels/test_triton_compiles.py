@@ -8,7 +8,7 @@ from pathlib import Path
 def test_kernels_compile_for_sm_90_and_only_while_warming_up(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.compile_for_hopper"]
-    report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+    report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
     assert len(report) == 5
     for model, result in report.items():
         names = {kernel["name"] for kernel in result["kernels"]}

@@ -11,7 +11,7 @@ from tests.support import interpreter
 def test_every_part_of_the_gpu_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
     interpreter.prepare(monkeypatch, programs=1)
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny"])
-    code = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu.py"))["main"]()
+    code = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/gpu.py"))["main"]()
     table = capsys.readouterr().out
     assert code == 0, table
     for row in ("transformers", "SDPA", "deterministic", "FP8 cache", "latent", "by block", "FP8 experts"):

@@ -45,16 +45,16 @@ from common.messages import (
     Unified,
 )
 from common.settings import BalancerSettings
-from loadbalancer.dispatch.flights import Flight, Prompt, Reply, WeightsChanged
+from loadbalancer.dispatch.flights import Flight, ReplyState, SharedPrompt, WeightsChanged
 from loadbalancer.errors import ApiError, unavailable
 from loadbalancer.routing.auto_balance import AutoBalance, check_change
-from loadbalancer.routing.estimates import PAUSE_SHARE, Reading, Targets
-from loadbalancer.routing.fleet import Unread, Worker
+from loadbalancer.routing.estimates import PAUSE_SHARE, PrefillEstimate, Targets
+from loadbalancer.routing.fleet import PendingPrefill, Worker
 from loadbalancer.routing.router import Route, Router
 
 MAX_ATTEMPTS = 4  # in a row without progress, so that a request which kills workers kills few
 PROGRESS_TOKENS = 8
-MAX_LOAN_PATIENCE_S = 5.0
+MAX_FETCH_PATIENCE_S = 5.0
 MAX_LOST = 4096  # workers that are remembered, in case they come back
 
 
@@ -97,7 +97,7 @@ class Dispatcher:
     def __init__(self, router: Router, patience: float, balance: AutoBalance | None) -> None:
         """`patience` is how long a request that has lost its last worker waits for another."""
         self.router, self._patience, self._balance = router, patience, balance
-        self.retries = self.moves = self.role_changes = 0
+        self.retries = self.migrations = self.role_changes = 0
         self.queued: set[str] = set()  # requests that no decode worker has sent a token of yet
         self._flights: dict[str, Flight] = {}
         self._stranded: dict[Flight, _Stranded] = {}
@@ -143,7 +143,7 @@ class Dispatcher:
         `others` name further choices. Their first attempt is the job's own, and after it each is on its own.
         `names` are those of the prompt's pages, if it has been hashed already.
         `model` is the name that was asked for, where one set of weights is served under several.
-        `beside` is a job of the same reply, whose weights it keeps to. For `buffered`, see Reply.
+        `beside` is a job of the same reply, whose weights it keeps to. For `buffered`, see ReplyState.
         """
         if names is None or self.router.policy != "cache-aware":
             names = self.page_namer(fingerprint)(job.cache_salt, job.prompt)
@@ -151,13 +151,13 @@ class Dispatcher:
         if beside in self._flights:
             reply = self._flights[beside].reply
         else:
-            info = route.reader.info if route.decode is None else route.decode.info
-            reply = Reply(fingerprint, replace(info, model=model or info.model), buffered)
-        prompt = Prompt(job.id if others else "", 1 + len(others), names, fingerprint)
+            info = route.prompt_worker.info if route.decode is None else route.decode.info
+            reply = ReplyState(fingerprint, replace(info, model=model or info.model), buffered)
+        prompt = SharedPrompt(job.id if others else "", 1 + len(others), names, fingerprint)
         jobs = [job, *(replace(job, id=name, choice=choice) for choice, name in enumerate(others, 1))]
         flights = [Flight(each, reply, prompt) for each in jobs]
         for flight in flights:
-            flight.family = flights if others else []
+            flight.choices = flights if others else []
             self._flights[flight.job.id] = flight
             self.queued.add(flight.job.id)
         self._launch(flights, route)
@@ -167,8 +167,8 @@ class Dispatcher:
             self._withdraw(flight)
             self._stranded.pop(flight, None)
             self.queued.discard(request)
-            flight.prompt.choices -= 1
-            for worker in () if flight.prompt.choices else flight.prompt.keepers:
+            flight.prompt.unfinished -= 1
+            for worker in () if flight.prompt.unfinished else flight.prompt.sent_to:
                 self._send(worker, DropPrompt(flight.prompt.name))
 
     def ping(self, worker: Worker) -> None:
@@ -231,8 +231,8 @@ class Dispatcher:
         if len(self._lost) > MAX_LOST:
             del self._lost[next(iter(self._lost))]
         for flight in [self._flights[request] for request in worker.requests]:
-            if worker is flight.refuge:
-                flight.refuge = None
+            if worker is flight.target:
+                flight.target = None
             else:
                 self._retry(flight, f"{worker.id} was lost", counts=flight.may_have_killed(worker))
 
@@ -251,8 +251,8 @@ class Dispatcher:
                 worker.flushes -= 1
             case PromptsDropped():
                 for each in self._flights.values():
-                    if worker in each.prompt.keepers:  # it stays listed: a Submit may have crossed this
-                        each.prompt.keepers[worker] = False
+                    if worker in each.prompt.sent_to:  # it stays listed: a Submit may have crossed this
+                        each.prompt.sent_to[worker] = False
             case Admitted(request, attempt, cached_tokens) if flight := self._current(request, attempt):
                 if worker is flight.prefill and flight.decode and flight.decode not in flight.sent:
                     # Only now, so that decode never waits for a hold that does not exist yet.
@@ -260,13 +260,13 @@ class Dispatcher:
                 if flight.cached_tokens is None:  # later, it would find its own pages
                     flight.cached_tokens = cached_tokens
             case Scored(request, attempt, start, scores, others):
-                family = filter(None, (self._current(each, attempt) for each in (request, *others)))
-                if live := [each.job.id for each in family if self._may_deliver(each)]:
+                choices = filter(None, (self._current(each, attempt) for each in (request, *others)))
+                if live := [each.job.id for each in choices if self._may_deliver(each)]:
                     self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
             case Failed(request, attempt, reason, str(fault)) if flight := self._current(request, attempt):
                 self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
             case Migrating(request, attempt) if flight := self._current(request, attempt):
-                self._move(flight, worker)
+                self._migrate(flight, worker)
             case Failed(request, attempt, reason) if flight := self._current(request, attempt):
                 # The same pair might fail in the same way, so a decode worker recomputes.
                 self._retry(flight, f"{worker.id}: {reason}", alone=True)
@@ -306,11 +306,11 @@ class Dispatcher:
         try:
             found = route(reply.fingerprint, flight.names(reply.fingerprint))
         except ApiError:
-            successor = self.router.successor(reply.written_for, reply.fingerprint)
+            successor = self.router.successor(reply.asked, reply.fingerprint)
             if successor is None or (reply.begun and not reply.buffered):
                 raise
             fits = len(job.prompt) + job.max_tokens <= self.router.longest(successor.fingerprint)
-            if reply.begun or not (fits and successor.reads_like(reply.written_for)):
+            if reply.begun or not (fits and successor.shares_tokenizer(reply.asked)):
                 raise WeightsChanged from None
             found = route(successor.fingerprint, flight.names(successor.fingerprint))
             reply.fingerprint = successor.fingerprint
@@ -318,49 +318,53 @@ class Dispatcher:
 
     def _launch(self, flights: list[Flight], route: Route) -> None:
         for flight in flights:
-            flight.prefill, flight.decode, flight.spare = route.prefill, route.decode, route.spare
-            flight.fingerprint, flight.flushed = route.reader.fingerprint, False
+            flight.prefill, flight.decode, flight.duplicate = route.prefill, route.decode, route.duplicate
+            flight.fingerprint, flight.flushed = route.prompt_worker.fingerprint, False
             flight.first_position = len(flight.output)
             for worker in flight.workers:
                 flight.assign(worker)
             if flight.prefill and flight is not flights[0]:
-                flight.set_load(flight.prefill, 0)  # the prompt is read once
+                flight.set_load(flight.prefill, 0)  # the prompt is prefilled once
         head = flights[0]
-        route.reader.expect_to_read(head.job.id, Unread(route.reading.seconds, head.names(head.fingerprint)))
-        self._submit(head, route.reader, route.reading)
+        route.prompt_worker.expect_prefill(
+            head.job.id, PendingPrefill(route.estimate.seconds, head.names(head.fingerprint))
+        )
+        self._submit(head, route.prompt_worker, route.estimate)
 
-    def _ask_to_move(self, flight: Flight, source: Worker) -> None:
-        flight.refuge = self.router.refuge(source, flight.job, len(flight.output))
-        if flight.refuge:
-            flight.assign(flight.refuge)  # now, or all of one step's streams would count on the same place
+    def _ask_to_migrate(self, flight: Flight, source: Worker) -> None:
+        flight.target = self.router.migration_target(source, flight.job, len(flight.output))
+        if flight.target:
+            flight.assign(flight.target)  # now, or all of one step's streams would count on the same place
             self._send(source, Migrate(flight.job.id, flight.attempt))
 
-    def _move(self, flight: Flight, source: Worker) -> None:
+    def _migrate(self, flight: Flight, source: Worker) -> None:
         """From here on it is a handoff like any other, with a decode worker in prefill's place."""
-        refuge = flight.refuge or self.router.refuge(source, flight.job, len(flight.output))
-        if refuge is None:
+        target = flight.target or self.router.migration_target(source, flight.job, len(flight.output))
+        if target is None:
             self._retry(flight, f"{source.id} drains, and its stream has nowhere to move", counts=False)
             return
-        flight.prefill, flight.decode, flight.refuge, flight.family = source, refuge, None, []
+        flight.prefill, flight.decode, flight.target, flight.choices = source, target, None, []
         flight.first_position = len(flight.output)
-        self.moves += 1
-        flight.assign(refuge)
-        self._submit(flight, refuge)
+        self.migrations += 1
+        flight.assign(target)
+        self._submit(flight, target)
 
-    def _submit(self, flight: Flight, worker: Worker, reading: Reading | None = None) -> None:
+    def _submit(self, flight: Flight, worker: Worker, estimate: PrefillEstimate | None = None) -> None:
         output = flight.output[: flight.first_position]
-        members = [each for each in flight.family if each.family]  # that have not been withdrawn
+        members = [each for each in flight.choices if each.choices]  # that have not been withdrawn
         for each in members or [flight]:
             each.sent[worker] = worker.heard + worker.silent
-        job, family = (flight.family or [flight])[0].job, {each.job.id: each.job.choice for each in members}
+        job, listed = (flight.choices or [flight])[0].job, {each.job.id: each.job.choice for each in members}
         prompt, fetch = flight.prompt, None
-        if prompt.keepers.get(worker):
+        if prompt.sent_to.get(worker):
             job = replace(job, prompt=[])
         elif prompt.name:
-            prompt.keepers[worker] = True
-        if reading and reading.lender:
-            fetch = PrefixFetch(reading.lender.info.peer, min(reading.patience, MAX_LOAN_PATIENCE_S))
-        evict_first_from = flight.spare.first_page if flight.spare and flight.spare.worker is worker else None
+            prompt.sent_to[worker] = True
+        if estimate and estimate.fetch_from:
+            fetch = PrefixFetch(estimate.fetch_from.info.peer, min(estimate.patience, MAX_FETCH_PATIENCE_S))
+        evict_first_from = (
+            flight.duplicate.first_page if flight.duplicate and flight.duplicate.worker is worker else None
+        )
         task: Task = Unified(fetch)
         if flight.prefill and flight.decode:
             task = (
@@ -368,12 +372,12 @@ class Dispatcher:
                 if worker is flight.prefill
                 else Decode(flight.prefill.info.peer, flight.flushed)
             )
-        self._send(worker, Submit(job, flight.attempt, task, output, family, evict_first_from, prompt.name))
+        self._send(worker, Submit(job, flight.attempt, task, output, listed, evict_first_from, prompt.name))
 
     def _take(self, flight: Flight, worker: Worker, arrived: Token) -> None:
         if arrived.request in worker.queued:
             worker.unreported.append(worker.queued.pop(arrived.request))
-            worker.has_read(arrived.request)
+            worker.prefill_done(arrived.request)
         if worker is flight.decode:
             self.queued.discard(arrived.request)
         flight.early[arrived.position] = arrived
@@ -393,8 +397,8 @@ class Dispatcher:
             if token.finish:
                 self.cancel(token.request)
                 return
-        if worker.status.draining and worker is flight.decode and not (flight.prefill or flight.refuge):
-            self._ask_to_move(flight, worker)
+        if worker.status.draining and worker is flight.decode and not (flight.prefill or flight.target):
+            self._ask_to_migrate(flight, worker)
 
     def _retry(self, flight: Flight, reason: str, *, alone: bool = False, counts: bool = True) -> None:
         """An attempt `counts` unless the request cannot have been the cause of its failure."""
@@ -424,7 +428,7 @@ class Dispatcher:
         self._actions.append(GiveUp(flight.job.id, error))
 
     def _withdraw(self, flight: Flight) -> None:
-        head, flight.family = flight.family[0].job.id if flight.family else "", []
+        head, flight.choices = flight.choices[0].job.id if flight.choices else "", []
         for worker in flight.workers:
             if worker in flight.sent:
                 self._send(worker, Cancel(flight.job.id, flight.attempt, head))

@@ -15,10 +15,10 @@ FEW_BYTES = 4096
 class Events:
     """A queue with one reader."""
 
-    def __init__(self, hold: Callable[[str, int], None] = lambda purpose, size: None) -> None:
-        """`hold` is told the memory that a slow reader's backlog takes."""
+    def __init__(self, reserve: Callable[[str, int], None] = lambda purpose, size: None) -> None:
+        """`reserve` is told the memory that a slow reader's backlog takes."""
         self.waiting: deque[Event] = deque()
-        self._hold, self._bytes = hold, 0
+        self._reserve, self._bytes = reserve, 0
         self._reader: asyncio.Future[None] | None = None
 
     def put(self, event: Event) -> None:
@@ -27,7 +27,7 @@ class Events:
             self._reader.set_result(None)
         self._bytes += weight(event)
         if self._bytes >= FEW_BYTES:
-            self._hold("backlog", self._bytes)
+            self._reserve("backlog", self._bytes)
 
     async def wait(self) -> None:
         while not self.waiting:
@@ -38,7 +38,7 @@ class Events:
         event, before = self.waiting.popleft(), self._bytes
         self._bytes -= weight(event)
         if before >= FEW_BYTES:
-            self._hold("backlog", self._bytes)
+            self._reserve("backlog", self._bytes)
         return event
 
 

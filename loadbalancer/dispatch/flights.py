@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from common.messages import Job, Token, WorkerInfo
 from loadbalancer.errors import ApiError
 from loadbalancer.routing.fleet import Worker
-from loadbalancer.routing.placement import Spare
+from loadbalancer.routing.placement import Duplicate
 
 
 class WeightsChanged(ApiError):
@@ -17,31 +17,31 @@ class WeightsChanged(ApiError):
 
 
 @dataclass(eq=False, slots=True)
-class Reply:
+class ReplyState:
     """All of it comes from one fingerprint, which may change until the first token."""
 
     fingerprint: str
-    written_for: WorkerInfo  # whose model was asked for, and whose tokenizer made the prompts
+    asked: WorkerInfo  # whose model was asked for, and whose tokenizer made the prompts
     buffered: bool  # its client sees nothing before the end, so it could be started over at any time
     begun: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class Prompt:
+class SharedPrompt:
     """Its choices share it, and a worker is sent it only once."""
 
     name: str  # under which workers keep it; empty if it has one choice
-    choices: int  # that have not ended
+    unfinished: int  # choices
     names: list[int]  # of its pages, if the policy goes by them
     named_for: str  # a fingerprint
-    keepers: dict[Worker, bool] = field(default_factory=dict)  # who was sent it, and if it surely has it
+    sent_to: dict[Worker, bool] = field(default_factory=dict)  # and whether each surely has it
 
 
 @dataclass(eq=False)
 class Flight:
     job: Job
-    reply: Reply
-    prompt: Prompt
+    reply: ReplyState
+    prompt: SharedPrompt
     output: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
     failures: int = 0  # in a row without progress
@@ -51,11 +51,11 @@ class Flight:
     fingerprint: str = ""
     flushed: bool = False  # the caches, since it began
     first_position: int = 0
-    family: list["Flight"] = field(default_factory=list)  # its prompt's choices, if they share this attempt
-    prefill: Worker | None = None  # or the decode worker that it moves from; until the KV is committed
+    choices: list["Flight"] = field(default_factory=list)  # its prompt's choices, if they share this attempt
+    prefill: Worker | None = None  # or the decode worker that it migrates from; until the KV is committed
     decode: Worker | None = None
-    refuge: Worker | None = None  # where a place is kept for it, from a Migrate until its answer
-    spare: Spare | None = None
+    target: Worker | None = None  # where a place is kept for it, from a Migrate until its answer
+    duplicate: Duplicate | None = None
     early: dict[int, Token] = field(default_factory=dict)  # decode's second token can beat prefill's first
     loads: dict[Worker, int] = field(default_factory=dict)
     # Who was sent it, and the `heard` that shows it was alive to get it: one more, if it was silent then.
@@ -63,7 +63,7 @@ class Flight:
 
     @property
     def workers(self) -> list[Worker]:
-        return [worker for worker in (self.prefill, self.decode, self.refuge) if worker]
+        return [worker for worker in (self.prefill, self.decode, self.target) if worker]
 
     def names(self, fingerprint: str) -> list[int]:
         """Empty for other weights: to hash a long prompt again would stall every stream."""
@@ -86,8 +86,8 @@ class Flight:
             self.set_load(worker, 0)
             worker.queued.pop(self.job.id, None)
             worker.requests.pop(self.job.id, None)
-            worker.has_read(self.job.id)
-        self.prefill = self.decode = self.refuge = None
+            worker.prefill_done(self.job.id)
+        self.prefill = self.decode = self.target = None
         self.sent.clear()
         self.early.clear()
         self.loads.clear()

@@ -19,7 +19,7 @@ from common.tasks import StopSignals, race
 from loadbalancer.errors import ApiError
 from loadbalancer.http.access import Access
 from loadbalancer.http.frontend import Frontend
-from loadbalancer.http.routes import ROUTES, Route
+from loadbalancer.http.routes import ROUTES, HttpRoute
 from loadbalancer.http.schema import openapi
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def create_app(frontend: Frontend) -> FastAPI:
         refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
         return _json(refusal.body(), error.status_code, dict(error.headers or {}))
 
-    async def answer(route: Route, http: Request) -> Response:
+    async def answer(route: HttpRoute, http: Request) -> Response:
         if route.need:
             access.check(route.need, http)
         reply = await route.handler(frontend, http)

@@ -19,7 +19,7 @@ from loadbalancer.http.dialects.openai import event
 from loadbalancer.http.frontend import Frontend
 from loadbalancer.http.generation import answers
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
-from loadbalancer.http.generation.jobs import TOKEN_BYTES, Batch, Namer, batch_of
+from loadbalancer.http.generation.jobs import TOKEN_BYTES, JobBatch, Namer, batch_of
 from loadbalancer.http.generation.options import CONSTRAINT_FIELDS, Body
 from loadbalancer.http.generation.written import Parts, Written
 from loadbalancer.http.memory import Stage
@@ -84,7 +84,7 @@ class Exchange(Response):
                 try:
                     await visit.serve(partial(self._answer, visit, outbox))
                 finally:
-                    self._account.arrived_whole = visit.holder.stage is not Stage.ARRIVING
+                    self._account.arrived_whole = visit.reservation.stage is not Stage.ARRIVING
         except Left:
             pass
         except Exception as error:
@@ -119,16 +119,16 @@ class Exchange(Response):
                 batch = prepare() if is_light else await visit.off_loop(prepare)
         if dialect.constrained:  # with no turn in another lane, since it may wait long for the compiler
             batch = await visit.off_loop(prepare, "grammar")
-        visit.hold("request", batch.bytes)
+        visit.reserve("request", batch.bytes)
         visit.enter(Stage.RUNNING)
-        events = Events(visit.holder.hold)
+        events = Events(visit.reservation.reserve)
         await self._start(batch, served, events, buffered=not dialect.stream)
         if dialect.stream and not outbox.begun:
             await outbox.begin_stream()
         rest = await self._relay(dialect, served, events, visit, outbox)
         await (outbox.write(rest, last=True) if dialect.stream else outbox.whole(rest))
 
-    def _prepare(self, dialect: Dialect, served: Served, namer: Namer) -> Batch:
+    def _prepare(self, dialect: Dialect, served: Served, namer: Namer) -> JobBatch:
         if self._frontend.settings.log_prompts:
             prompts = dialect.request.model_dump_json(include=PROMPTS, exclude_none=True)
             log.info("%s", prompts, extra=about(self._name))
@@ -138,7 +138,7 @@ class Exchange(Response):
             order.options.forget(CONSTRAINT_FIELDS)
         return batch_of(orders, dialect.request, served, namer, self._account.span.traceparent)
 
-    async def _start(self, batch: Batch, served: Served, events: Events, *, buffered: bool) -> None:
+    async def _start(self, batch: JobBatch, served: Served, events: Events, *, buffered: bool) -> None:
         """A batch is let in whole or not at all."""
         cluster = self._frontend.cluster
         rooms = [
@@ -189,7 +189,7 @@ class Exchange(Response):
                         opened_bytes += order.opening.bytes
                     parts += dialect.take(piece, served)
                 taken += len(pieces)
-                visit.holder.hold("reply", dialect.kept_bytes + opened_bytes + taken * TOKEN_BYTES)
+                visit.reservation.reserve("reply", dialect.kept_bytes + opened_bytes + taken * TOKEN_BYTES)
                 if parts:
                     await outbox.write(parts)
                 self._account.sent(pieces, last=not unfinished)

@@ -11,7 +11,7 @@ from common.host.heap import Trimmer
 from loadbalancer.dispatch.dispatcher import Dispatcher
 from loadbalancer.errors import overloaded, unavailable
 from loadbalancer.http.lanes import Lanes
-from loadbalancer.http.memory import Memory, Stage
+from loadbalancer.http.memory import RequestMemory, Stage
 from loadbalancer.http.visit import Visit
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ TRIM_BYTES = 4 << 20
 class Gate:
     def __init__(self, dispatcher: Dispatcher, max_queued: int, memory_bytes: int) -> None:
         self._dispatcher, self._max_queued = dispatcher, max_queued
-        self.memory, self._lanes = Memory(memory_bytes), Lanes()
+        self.memory, self._lanes = RequestMemory(memory_bytes), Lanes()
         self._trimmer = Trimmer()
         self.draining = False
         self._inside = 0
@@ -58,17 +58,17 @@ class Gate:
         finally:
             self._inside -= 1
             self._waiting.discard(visit)
-            if visit.holder.bytes > TRIM_BYTES:
+            if visit.reservation.bytes > TRIM_BYTES:
                 self._trimmer.trim_soon()
             visit.forget_body()
-            self.memory.leave(visit.holder)
+            self.memory.leave(visit.reservation)
 
     def _check_queue(self) -> None:
         if self.queued >= self._max_queued:
             raise overloaded(f"{self.queued} requests are queued already")
 
     def _moved(self, visit: Visit) -> None:
-        if visit.holder.stage is Stage.WAITING:
+        if visit.reservation.stage is Stage.WAITING:
             self._check_queue()
             self._waiting.add(visit)
         else:

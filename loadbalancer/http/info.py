@@ -98,9 +98,9 @@ async def cluster(frontend: Frontend, _: Request) -> Json:
         "disaggregate": router.disaggregate,
         "requests": len(dispatcher),
         "queued": frontend.gate.queued,
-        "request_bytes": frontend.gate.memory.held,
+        "request_bytes": frontend.gate.memory.reserved,
         "retries": dispatcher.retries,
-        "moves": dispatcher.moves,
+        "moves": dispatcher.migrations,
         "role_changes": dispatcher.role_changes,
     }
 

@@ -16,73 +16,73 @@ class Stage(Enum):
     RUNNING = "running"
 
 
-class Holder:
+class Reservation:
     """One request's part."""
 
-    def __init__(self, memory: "Memory") -> None:
+    def __init__(self, memory: "RequestMemory") -> None:
         self.stage, self.bytes = Stage.ARRIVING, 0
         self._memory = memory
         self._units: dict[str, int] = {}
 
-    def hold(self, purpose: str, size: int) -> None:
+    def reserve(self, purpose: str, size: int) -> None:
         """In place of what it held for that purpose. This may evict any request, itself included."""
         if change := size // UNIT_BYTES - self._units.get(purpose, 0):
             self._units[purpose] = size // UNIT_BYTES
             self._memory.change(self, change * UNIT_BYTES)
 
 
-class Memory:
+class RequestMemory:
     def __init__(self, limit: int) -> None:
-        self.limit, self.held = limit, 0
-        self._holders: dict[Holder, Callable[[], None]] = {}  # oldest first, with what evicts each
-        self._unfinished: dict[Holder, None] = {}
+        self.limit, self.reserved = limit, 0
+        self._reservations: dict[Reservation, Callable[[], None]] = {}  # oldest first, with what evicts each
+        self._unfinished: dict[Reservation, None] = {}
 
-    def enter(self, evict: Callable[[], None]) -> Holder:
+    def enter(self, evict: Callable[[], None]) -> Reservation:
         if len(self._unfinished) >= MAX_UNFINISHED:
             self._evict(next(iter(self._unfinished)))
-        holder = Holder(self)
-        self._holders[holder], self._unfinished[holder] = evict, None
-        return holder
+        reservation = Reservation(self)
+        self._reservations[reservation], self._unfinished[reservation] = evict, None
+        return reservation
 
-    def advance(self, holder: Holder, stage: Stage) -> None:
-        holder.stage = stage
-        self._unfinished.pop(holder, None)
+    def advance(self, reservation: Reservation, stage: Stage) -> None:
+        reservation.stage = stage
+        self._unfinished.pop(reservation, None)
 
-    def leave(self, holder: Holder) -> None:
-        self._unfinished.pop(holder, None)
-        if self._holders.pop(holder, None):
-            self.held -= holder.bytes
+    def leave(self, reservation: Reservation) -> None:
+        self._unfinished.pop(reservation, None)
+        if self._reservations.pop(reservation, None):
+            self.reserved -= reservation.bytes
 
-    def change(self, holder: Holder, size: int) -> None:
-        if holder not in self._holders:
+    def change(self, reservation: Reservation, size: int) -> None:
+        if reservation not in self._reservations:
             return
-        holder.bytes += size
-        self.held += size
-        while size > 0 and (victim := self._victim(holder)):
+        reservation.bytes += size
+        self.reserved += size
+        while size > 0 and (victim := self._victim(reservation)):
             self._evict(victim)
 
-    def _evict(self, holder: Holder) -> None:
-        evict = self._holders[holder]
-        self.leave(holder)
+    def _evict(self, reservation: Reservation) -> None:
+        evict = self._reservations[reservation]
+        self.leave(reservation)
         evict()
 
-    def _victim(self, grown: Holder) -> Holder | None:
+    def _victim(self, grown: Reservation) -> Reservation | None:
         """Unfinished bodies go first, so that holding one open keeps nobody out."""
         running, large = grown.stage is Stage.RUNNING, grown.bytes > SMALL_BYTES
         share = 1 if running else SHARE_FOR_LARGE if large else SHARE_FOR_SMALL
-        if self.held <= self.limit * share or grown not in self._holders:
+        if self.reserved <= self.limit * share or grown not in self._reservations:
             return None
-        newcomers = (each for each in reversed(self._holders) if _is_large_newcomer(each))
+        newcomers = (each for each in reversed(self._reservations) if _is_large_newcomer(each))
         if victim := self._oldest_unfinished(SMALL_BYTES if large and not running else 0) or next(
             newcomers, None
         ):
             return victim
-        largest = max(self._holders, key=lambda each: each.bytes)
+        largest = max(self._reservations, key=lambda each: each.bytes)
         return largest if running or largest.bytes > self.limit * (1 - SHARE_FOR_SMALL) else grown
 
-    def _oldest_unfinished(self, larger_than: int) -> Holder | None:
+    def _oldest_unfinished(self, larger_than: int) -> Reservation | None:
         return next((each for each in self._unfinished if each.bytes > larger_than), None)
 
 
-def _is_large_newcomer(holder: Holder) -> bool:
-    return holder.stage is not Stage.RUNNING and holder.bytes > SMALL_BYTES
+def _is_large_newcomer(reservation: Reservation) -> bool:
+    return reservation.stage is not Stage.RUNNING and reservation.bytes > SMALL_BYTES

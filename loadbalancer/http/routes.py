@@ -17,7 +17,7 @@ from loadbalancer.http.frontend import Frontend
 from loadbalancer.http.generation.options import Body
 
 
-class Route(NamedTuple):
+class HttpRoute(NamedTuple):
     methods: str
     paths: str
     need: Need | None
@@ -38,28 +38,31 @@ _generate = partial(_exchange, Generate, "gen")
 
 # fmt: off
 ROUTES = [
-    Route("POST", "/v1/chat/completions", "api", "Answer a chat", _chat, ChatRequest, Reply[ChatChoice]),
-    Route("POST", "/v1/completions", "api", "Continue prompts", _complete, CompletionRequest, Reply[Choice]),
-    Route("POST", "/generate", "api", "Continue prompts, as SGLang does", _generate,
-          GenerateRequest, Generated | list[Generated]),
-    Route("POST", "/tokenize", "api", "Text to tokens", tokens.tokenize,
-          tokens.TokenizeRequest, tokens.Tokenized),
-    Route("POST", "/detokenize", "api", "Tokens to text", tokens.detokenize,
-          tokens.DetokenizeRequest, tokens.Detokenized),
-    Route("GET", "/v1/models", "api", "The models", info.models),
-    Route("GET", "/v1/models/{name:path}", "api", "One model", info.model),
-    Route("GET", "/model_info /get_model_info", "api", "The model, as SGLang describes it", info.model_info),
-    Route("GET", "/health", None, "Whether this process lives", info.health),
-    Route("GET", "/ready", None, "Whether a request could be served", info.ready),
-    Route("GET", "/health_generate", "api", "Whether two tokens can be generated", info.health_generate),
-    Route("GET", "/metrics", None, "Prometheus metrics", info.metrics, reply=str),
-    Route("GET", "/cluster", "view", "The workers and their counters", info.cluster),
-    Route("GET", "/profile", "view", "The workers' measured costs, for `kvbaton plan`", info.profile),
-    Route("GET", "/server_info /get_server_info", "view", "The workers, as SGLang describes them",
-          info.server_info),
-    Route("GET POST", "/flush_cache", "admin", "Empty the prefix caches", admin.flush_cache, reply=str),
-    Route("POST", "/abort_request", "admin", "End requests", admin.abort_request, admin.AbortRequest),
-    Route("POST", "/register", "admin", "Add a worker by its URL", admin.register, admin.RegisterRequest),
-    Route("POST", "/change_role", "admin", "Change a worker's role", admin.change_role, admin.RoleRequest),
+    HttpRoute("POST", "/v1/chat/completions", "api", "Answer a chat", _chat, ChatRequest, Reply[ChatChoice]),
+    HttpRoute("POST", "/v1/completions", "api", "Continue prompts", _complete,
+              CompletionRequest, Reply[Choice]),
+    HttpRoute("POST", "/generate", "api", "Continue prompts, as SGLang does", _generate,
+              GenerateRequest, Generated | list[Generated]),
+    HttpRoute("POST", "/tokenize", "api", "Text to tokens", tokens.tokenize,
+              tokens.TokenizeRequest, tokens.Tokenized),
+    HttpRoute("POST", "/detokenize", "api", "Tokens to text", tokens.detokenize,
+              tokens.DetokenizeRequest, tokens.Detokenized),
+    HttpRoute("GET", "/v1/models", "api", "The models", info.models),
+    HttpRoute("GET", "/v1/models/{name:path}", "api", "One model", info.model),
+    HttpRoute("GET", "/model_info /get_model_info", "api", "The model, as SGLang describes it",
+              info.model_info),
+    HttpRoute("GET", "/health", None, "Whether this process lives", info.health),
+    HttpRoute("GET", "/ready", None, "Whether a request could be served", info.ready),
+    HttpRoute("GET", "/health_generate", "api", "Whether two tokens can be generated", info.health_generate),
+    HttpRoute("GET", "/metrics", None, "Prometheus metrics", info.metrics, reply=str),
+    HttpRoute("GET", "/cluster", "view", "The workers and their counters", info.cluster),
+    HttpRoute("GET", "/profile", "view", "The workers' measured costs, for `kvbaton plan`", info.profile),
+    HttpRoute("GET", "/server_info /get_server_info", "view", "The workers, as SGLang describes them",
+              info.server_info),
+    HttpRoute("GET POST", "/flush_cache", "admin", "Empty the prefix caches", admin.flush_cache, reply=str),
+    HttpRoute("POST", "/abort_request", "admin", "End requests", admin.abort_request, admin.AbortRequest),
+    HttpRoute("POST", "/register", "admin", "Add a worker by its URL", admin.register, admin.RegisterRequest),
+    HttpRoute("POST", "/change_role", "admin", "Change a worker's role", admin.change_role,
+              admin.RoleRequest),
 ]
 # fmt: on

@@ -8,7 +8,7 @@ import msgspec
 from pydantic.json_schema import models_json_schema
 
 from loadbalancer.errors import ErrorBody
-from loadbalancer.http.routes import ROUTES, Route
+from loadbalancer.http.routes import ROUTES, HttpRoute
 
 REFERENCE = "#/components/schemas/{}"
 Json = dict[str, Any]
@@ -43,7 +43,7 @@ def openapi() -> Json:
     }
 
 
-def _operation(route: Route, body: Json | None, reply: Json, error: Json) -> Json:
+def _operation(route: HttpRoute, body: Json | None, reply: Json, error: Json) -> Json:
     content = {"text/plain" if route.reply is str else "application/json": {"schema": reply}}
     if route.body and "stream" in route.body.model_fields:
         content["text/event-stream"] = {

@@ -33,7 +33,9 @@ class Telemetry:
         metrics.watch(
             "retries_total", "Attempts that failed and were made again.", lambda: dispatcher.retries
         )
-        metrics.watch("streams_moved_total", "Streams moved off a draining worker.", lambda: dispatcher.moves)
+        metrics.watch(
+            "streams_moved_total", "Streams moved off a draining worker.", lambda: dispatcher.migrations
+        )
         metrics.watch("workers", "Workers that have joined.", self._fleets, "fleet", "state")
         metrics.watch_load(
             lambda: gate.queued, lambda: len(dispatcher) - len(dispatcher.queued), self._kv_usage

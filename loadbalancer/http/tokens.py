@@ -84,7 +84,7 @@ class _Errand(Response, Generic[R]):
             reply = await visit.off_loop(partial(self._work, request, served))
         del request
         visit.forget_body()
-        visit.hold("request", reply.bytes)
+        visit.reserve("request", reply.bytes)
         visit.enter(Stage.RUNNING)
         await outbox.whole(reply.parts())
 

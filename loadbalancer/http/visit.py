@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from loadbalancer.budget import Budget, reckon_json
 from loadbalancer.errors import ApiError, overloaded
 from loadbalancer.http.lanes import Lane, Lanes
-from loadbalancer.http.memory import SMALL_BYTES, Memory, Stage
+from loadbalancer.http.memory import SMALL_BYTES, RequestMemory, Stage
 
 T = TypeVar("T")
 
@@ -36,10 +36,12 @@ class _Stalled(ApiError):
 
 
 class Visit:
-    def __init__(self, http: Request, memory: Memory, lanes: Lanes, moved: Callable[["Visit"], None]) -> None:
+    def __init__(
+        self, http: Request, memory: RequestMemory, lanes: Lanes, moved: Callable[["Visit"], None]
+    ) -> None:
         """`moved` is told when its stage changes, and may refuse it."""
         self._http, self._memory, self._lanes, self._moved = http, memory, lanes, moved
-        self.budget, self.holder = Budget(), memory.enter(self._evict)
+        self.budget, self.reservation = Budget(), memory.enter(self._evict)
         self.body = b""  # kept for as long as the request may have to be read again
         self._in_lane = False
         self._deadline = asyncio.timeout(BODY_TIMEOUT_S)  # brought forward to end the work
@@ -62,7 +64,7 @@ class Visit:
         raise self._ending()
 
     def enter(self, stage: Stage) -> None:
-        self._memory.advance(self.holder, stage)
+        self._memory.advance(self.reservation, stage)
         self._moved(self)
 
     @contextlib.asynccontextmanager
@@ -72,11 +74,11 @@ class Visit:
         self.enter(Stage.WAITING)
         async with self._turn("large") if len(body) > LARGE_BODY_BYTES else contextlib.nullcontext():
             if len(body) <= SMALL_BODY_BYTES:
-                self.hold("request", reckon_json(body, self.budget))
+                self.reserve("request", reckon_json(body, self.budget))
                 request = parse(body)
             else:
                 async with self._lanes.unpacking if self._in_lane else contextlib.nullcontext():
-                    self.hold("request", await self.off_loop(partial(reckon_json, body, self.budget)))
+                    self.reserve("request", await self.off_loop(partial(reckon_json, body, self.budget)))
                     request = await self.off_loop(partial(parse, body))
             yield request
 
@@ -86,11 +88,11 @@ class Visit:
 
     def forget_body(self) -> None:
         self.body = b""
-        self.holder.hold("body", 0)
+        self.reservation.reserve("body", 0)
 
-    def hold(self, purpose: str, size: int) -> None:
+    def reserve(self, purpose: str, size: int) -> None:
         """Raises ApiError if there is no room."""
-        self.holder.hold(purpose, size)
+        self.reservation.reserve(purpose, size)
         if self._ending:
             raise self._ending()
 
@@ -114,7 +116,7 @@ class Visit:
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise ApiError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
-                self.hold("body", len(body))
+                self.reserve("body", len(body))
             self.body = bytes(body)
         except ClientDisconnect:
             raise Left from None
@@ -127,10 +129,10 @@ class Visit:
         self._end(Left)
 
     def _evict(self) -> None:
-        limit, held = self._memory.limit >> 20, self.holder.bytes / 2**20
+        limit, held = self._memory.limit >> 20, self.reservation.bytes / 2**20
         cause = f"requests fill this load balancer's --request-memory of {limit} MiB, and this has {held:.1f}"
         # One that is still sending much keeps its connection, or a reset would lose it the answer.
-        stalled = self.holder.stage is Stage.ARRIVING and self.holder.bytes <= SMALL_BYTES
+        stalled = self.reservation.stage is Stage.ARRIVING and self.reservation.bytes <= SMALL_BYTES
         self._end(_Stalled if stalled else partial(overloaded, cause))
 
     def _end(self, ending: Callable[[], ApiError]) -> None:

@@ -47,28 +47,28 @@ class AutoBalance:
     def __init__(self, router: Router, name: str) -> None:
         """Of the load balancers that a worker hears, the one whose `name` sorts first decides."""
         self._router, self.name = router, name
-        self._splits: dict[str, _Split] = {}
+        self._balances: dict[str, _RoleBalance] = {}
 
     def tick(self, now: float) -> list[Change]:
         router, changes = self._router, []
         groups = defaultdict[str, list[Worker]](list)
         for worker in router.workers.values():
             groups[worker.fingerprint].append(worker)
-        self._splits = {each: self._splits.get(each) or _Split(router.targets) for each in groups}
-        for fingerprint, split in self._splits.items():
+        self._balances = {each: self._balances.get(each) or _RoleBalance(router.targets) for each in groups}
+        for fingerprint, balance in self._balances.items():
             if any(
                 each.status.decider != self.name or each.becoming or each.silent
                 for each in groups[fingerprint]
             ):
-                split.pause()
-            elif change := split.tick(
+                balance.pause()
+            elif change := balance.tick(
                 router.fleet("prefill", fingerprint), router.fleet("decode", fingerprint), now
             ):
                 changes.append(change)
         return changes
 
 
-class _Split:
+class _RoleBalance:
     """Of the workers of one fingerprint."""
 
     def __init__(self, targets: Targets) -> None:
@@ -101,18 +101,18 @@ class _Split:
         return Change(min(givers, key=lambda each: (each.status.waiting, each.status.pages.in_use)), role)
 
     def _wish(self, prefills: Fleet, decodes: Fleet, since: _Since, seconds: float) -> RoleName | None:
-        reading = sum(self._reading(each, since.counters[each], seconds) for each in prefills)
-        writing = sum(self._writing(each, since.counters[each], seconds) for each in decodes)
-        if _helps(reading, len(prefills), writing, len(decodes)):
+        prefilling = sum(self._prefill_demand(each, since.counters[each], seconds) for each in prefills)
+        decoding = sum(self._decode_demand(each, since.counters[each], seconds) for each in decodes)
+        if _helps(prefilling, len(prefills), decoding, len(decodes)):
             return "prefill"
-        return "decode" if _helps(writing, len(decodes), reading, len(prefills)) else None
+        return "decode" if _helps(decoding, len(decodes), prefilling, len(prefills)) else None
 
-    def _reading(self, worker: Worker, before: Counters, seconds: float) -> float:
+    def _prefill_demand(self, worker: Worker, before: Counters, seconds: float) -> float:
         busy = (worker.status.counters.busy_seconds - before.busy_seconds) / seconds
         # A queue at a worker that is not busy waits for pages, which decode is slow to take.
         return max(busy, 1.0) if busy > SATURATED and worker.status.waiting else busy
 
-    def _writing(self, worker: Worker, before: Counters, seconds: float) -> float:
+    def _decode_demand(self, worker: Worker, before: Counters, seconds: float) -> float:
         """A decode worker is busy with one stream, so compare its rate with that of its largest batch."""
         counters, info, costs = worker.status.counters, worker.info, worker.costs
         if not (tokens := counters.tokens_generated - before.tokens_generated):

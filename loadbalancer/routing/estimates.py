@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from common.messages import Job
 from loadbalancer.routing.fleet import Worker
-from loadbalancer.routing.prefix_index import PageIndex
+from loadbalancer.routing.prefix_index import PrefixIndex
 
-HOLDERS = 3  # of one page, that are looked at
+SOURCES = 3  # of one page, that are looked at
 LATEST_PROMPTS = 16  # in a worker's queue, that are looked at for a shared prefix
 HORIZON = 32  # steps of an answer, that are weighed against pulling its prompt
 PAUSE_SHARE = 0.8  # of the target; the rest is for streams that join later, and for error
@@ -25,14 +25,14 @@ class Targets(NamedTuple):
         return SLACK_SHARE * self.ttft
 
 
-class Reading(NamedTuple):
+class PrefillEstimate(NamedTuple):
     """How one worker would come by a prompt's KV."""
 
     cached: int  # tokens that it would not compute
     seconds: float  # of computing the rest
     wait: float  # until the first token
-    lender: Worker | None = None
-    patience: float = 0.0  # how long the loan is worth waiting for
+    fetch_from: Worker | None = None
+    patience: float = 0.0  # how long the prefix fetch is worth waiting for
 
     @property
     def cost(self) -> float:
@@ -40,46 +40,46 @@ class Reading(NamedTuple):
         return self.wait + self.seconds
 
 
-class Forecast:
+class Estimates:
     def __init__(
         self,
         job: Job,
         generated: int,
         names: list[int],
-        index: PageIndex,
+        index: PrefixIndex,
         targets: Targets,
         *,
         page_size: int,
         among: int,
         turn: int,
-        may_borrow: bool,
+        may_fetch: bool,
     ) -> None:
-        """`among` are the workers whose caches count. `turn` spreads loans over those that could lend."""
+        """`among` are the workers whose caches count. `turn` spreads prefix fetches over their sources."""
         self._index, self._targets, self._page_size, self._turn = index, targets, page_size, turn
         self.tokens, self._steps = len(job.prompt) + generated, min(job.max_tokens - generated, HORIZON)
         reusable = (job.score_from if job.score_from and not generated else self.tokens) - 1
         self._names, self._pages = names, min(len(names), reusable // page_size)  # that could be reused
         self._deepest = index.deepest(names, among, self._pages)
-        holders = self._holders(self._deepest, among) if may_borrow else []
-        self._lenders = [worker for worker in holders if not worker.silent]
+        cached_on = self._cached_on(self._deepest, among) if may_fetch else []
+        self._sources = [worker for worker in cached_on if not worker.silent]
         self._depths: dict[Worker, int] = {}
-        self._readings: dict[Worker, Reading] = {}
+        self._prefills: dict[Worker, PrefillEstimate] = {}
 
     def best_cached(self, among: int) -> list[Worker]:
-        """A few of those that hold the most of the prompt."""
-        return self._holders(self._index.deepest(self._names, among, self._pages), among)
+        """A few of those that have cached the most of the prompt."""
+        return self._cached_on(self._index.deepest(self._names, among, self._pages), among)
 
-    def reading(self, worker: Worker) -> Reading:
-        if worker not in self._readings:
-            self._readings[worker] = self._reading(worker)
-        return self._readings[worker]
+    def prefill(self, worker: Worker) -> PrefillEstimate:
+        if worker not in self._prefills:
+            self._prefills[worker] = self._prefill(worker)
+        return self._prefills[worker]
 
-    def pulling(self, decode: Worker) -> float:
+    def handoff_cost(self, decode: Worker) -> float:
         """The cost of a handoff to that worker, and of the answer there."""
         lacking = self.tokens - self.depth(decode) * self._page_size
-        return decode.costs.of_pull(lacking) + self._backlog(decode) + self.writing(decode)
+        return decode.costs.of_pull(lacking) + self._backlog(decode) + self.decode_cost(decode)
 
-    def writing(self, decode: Worker) -> float:
+    def decode_cost(self, decode: Worker) -> float:
         step, info = self._step(decode), decode.info
         streams = len(decode.requests) + decode.status.others.sequences + 1
         tokens = decode.load + decode.status.others.tokens + self.tokens
@@ -87,13 +87,13 @@ class Forecast:
         # With no room it would wait for other answers to end, which no pull that it saves is worth.
         return self._steps * step + (crowding * self._targets.ttft if crowding > 1 else 0.0)
 
-    def keeps(self, decode: Worker, elsewhere: Reading) -> bool:
+    def should_prefill(self, decode: Worker, elsewhere: PrefillEstimate) -> bool:
         """Whether it should compute the prompt itself, though a prefill worker could."""
         status, costs = decode.status, decode.costs
         # Until it has timed a step, nothing says what its streams can bear.
         if decode.silent or not status.costs.knows_streams:
             return False
-        here = self.reading(decode)
+        here = self.prefill(decode)
         if here.cached < elsewhere.cached or here.wait > max(self._targets.ttft, elsewhere.wait):
             return False
         if not (decode.requests or status.others.sequences):
@@ -105,15 +105,15 @@ class Forecast:
         short = rest <= self._page_size or quick
         return short and step + work <= PAUSE_SHARE * self._targets.itl
 
-    def _reading(self, worker: Worker) -> Reading:
+    def _prefill(self, worker: Worker) -> PrefillEstimate:
         costs, tokens, page = worker.costs, self.tokens, self._page_size
-        cached, lender, pull, saved = self._promised(worker, self.depth(worker)) * page, None, 0.0, 0.0
-        if (lent := self._deepest * page) > cached:
-            saved = costs.of_prompt(cached, lent)
-            if costs.of_pull(lent - cached) < saved + self._targets.slack:
-                for each in self._lenders:
+        cached, fetch_from, pull, saved = self._promised(worker, self.depth(worker)) * page, None, 0.0, 0.0
+        if (fetchable := self._deepest * page) > cached:
+            saved = costs.of_prompt(cached, fetchable)
+            if costs.of_pull(fetchable - cached) < saved + self._targets.slack:
+                for each in self._sources:
                     if worker.can_pull_from(each):
-                        lender, pull, cached = each, costs.of_pull(lent - cached), lent
+                        fetch_from, pull, cached = each, costs.of_pull(fetchable - cached), fetchable
                         break
         step, chunk = costs.step, None
         if worker.info.role == "decode":
@@ -121,7 +121,7 @@ class Forecast:
             chunk = costs.paced_tokens(step, PAUSE_SHARE * self._targets.itl, tokens)
         steps = -(-(tokens - cached) // min(chunk or tokens, worker.info.chunk_size))
         seconds = costs.of_prompt(cached, tokens) + steps * step
-        return Reading(cached, seconds, self._backlog(worker) + pull + seconds, lender, saved)
+        return PrefillEstimate(cached, seconds, self._backlog(worker) + pull + seconds, fetch_from, saved)
 
     def _step(self, decode: Worker) -> float:
         others = decode.status.others
@@ -130,7 +130,7 @@ class Forecast:
         return decode.costs.of_streams(streams, context)
 
     def _backlog(self, worker: Worker) -> float:
-        return worker.unread_s + worker.status.others.backlog * worker.costs.prompt_token
+        return worker.backlog_s + worker.status.others.backlog * worker.costs.prompt_token
 
     def depth(self, worker: Worker) -> int:
         if worker not in self._depths:
@@ -140,15 +140,15 @@ class Forecast:
     def _promised(self, worker: Worker, depth: int) -> int:
         """With the pages that the prompts ahead of it will have filled."""
         names = self._names
-        for _, theirs in islice(reversed(worker.unread.values()), LATEST_PROMPTS):
+        for _, theirs in islice(reversed(worker.pending.values()), LATEST_PROMPTS):
             if depth < (most := min(self._pages, len(theirs))) and names[depth] == theirs[depth]:
                 depth = _shared(names, theirs, most)
         return depth
 
-    def _holders(self, depth: int, among: int) -> list[Worker]:
+    def _cached_on(self, depth: int, among: int) -> list[Worker]:
         if not depth:
             return []
-        return list(islice(self._index.holders(self._names[depth - 1], among, self._turn), HOLDERS))
+        return list(islice(self._index.cached_on(self._names[depth - 1], among, self._turn), SOURCES))
 
 
 def _shared(ours: list[int], theirs: list[int], most: int) -> int:

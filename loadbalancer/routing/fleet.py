@@ -13,7 +13,7 @@ SILENT_PINGS = 3  # unanswered, after which a worker gets only the work that no 
 GUESSED_COSTS = Costs(0.01, 1e-4, 1e-9, 1e-4, 1e-7, 1e-3, 1e-5)
 
 
-class Unread(NamedTuple):
+class PendingPrefill(NamedTuple):
     """A prompt that a worker has been given to compute."""
 
     seconds: float
@@ -29,8 +29,8 @@ class Worker:
     # Our requests that it has sent no token of yet, and their lengths.
     queued: dict[str, int] = field(default_factory=dict)
     unreported: list[int] = field(default_factory=list)  # the lengths of those that began since its status
-    unread: dict[str, Unread] = field(default_factory=dict)
-    unread_s: float = 0.0  # their sum
+    pending: dict[str, PendingPrefill] = field(default_factory=dict)
+    backlog_s: float = 0.0  # their sum
     costs: Costs = GUESSED_COSTS  # its own, filled in from its peers'
     heard: int = 0  # messages
     unanswered: int = 0  # pings since the last of them
@@ -68,7 +68,7 @@ class Worker:
     def can_pull_from(self, source: "Worker") -> bool:
         return not (self.meeting_points.isdisjoint(source.meeting_points) or source.id in self.status.failing)
 
-    def reads_like(self, other: WorkerInfo) -> bool:
+    def shares_tokenizer(self, other: WorkerInfo) -> bool:
         """Whether the same tokens mean the same to both."""
         ours = self.info
         return (ours.fingerprint.text.tokenizer, ours.vocab_size) == (
@@ -80,13 +80,13 @@ class Worker:
         """How many tokens fit in the rest of its pool."""
         return self.info.pool_tokens - pages * self.info.fingerprint.kv.page_size
 
-    def expect_to_read(self, request: str, unread: Unread) -> None:
-        self.unread[request] = unread
-        self.unread_s += unread.seconds
+    def expect_prefill(self, request: str, prefill: PendingPrefill) -> None:
+        self.pending[request] = prefill
+        self.backlog_s += prefill.seconds
 
-    def has_read(self, request: str) -> None:
-        if unread := self.unread.pop(request, None):
-            self.unread_s = self.unread_s - unread.seconds if self.unread else 0.0
+    def prefill_done(self, request: str) -> None:
+        if prefill := self.pending.pop(request, None):
+            self.backlog_s = self.backlog_s - prefill.seconds if self.pending else 0.0
 
 
 class Fleet(list[Worker]):

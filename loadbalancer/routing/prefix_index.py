@@ -1,4 +1,4 @@
-"""Which workers hold which pages, by their own word. It may be stale, so it is only ever advice."""
+"""Which workers have cached which pages, by their own word. It may be stale, so it is only ever advice."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -8,16 +8,16 @@ from common.messages import CacheChanges
 from loadbalancer.routing.fleet import Worker
 
 
-class PageIndex:
+class PrefixIndex:
     """A set of workers is an integer, with one bit for each."""
 
     def __init__(self) -> None:
-        self._holders: dict[int, int] = {}  # by a page's short name
+        self._cached_on: dict[int, int] = {}  # by a page's short name
         self._pages: dict[Worker, set[int]] = {}
         self._workers: dict[int, Worker] = {}  # by the place of its bit, from 1
 
     def __len__(self) -> int:
-        return len(self._holders)
+        return len(self._cached_on)
 
     def pages_of(self, worker: Worker) -> set[int]:
         return self._pages[worker]
@@ -31,31 +31,31 @@ class PageIndex:
         del self._workers[worker.bit.bit_length()]
 
     def update(self, worker: Worker, news: CacheChanges) -> None:
-        pages, holders, bit = self._pages[worker], self._holders, worker.bit
+        pages, cached_on, bit = self._pages[worker], self._cached_on, worker.bit
         evicted = set(pages) if news.anew else pages.intersection(news.evicted)
         self._drop(worker, evicted)
         pages -= evicted
         pages.update(news.added)
         for name in news.added:
-            holders[name] = holders[name] | bit if name in holders else bit
+            cached_on[name] = cached_on[name] | bit if name in cached_on else bit
 
     # A page outlives those that follow it, so whoever has one has its prefix, and a bisection will do.
 
     def depth(self, names: list[int], worker: Worker, most: int) -> int:
-        """How many of the first `most` pages it holds."""
+        """How many of the first `most` pages it has cached."""
         pages = self._pages[worker]
         if not most or names[most - 1] in pages:
             return most
         return bisect_left(names, True, 0, most - 1, key=lambda name: name not in pages)
 
     def deepest(self, names: list[int], among: int, most: int) -> int:
-        """The most leading pages, up to `most`, that any of those workers holds."""
-        holders = self._holders
-        return bisect_left(names, True, 0, most, key=lambda name: not holders.get(name, 0) & among)
+        """The most leading pages, up to `most`, that any of those workers has cached."""
+        cached_on = self._cached_on
+        return bisect_left(names, True, 0, most, key=lambda name: not cached_on.get(name, 0) & among)
 
-    def holders(self, name: int, among: int, turn: int) -> Iterator[Worker]:
+    def cached_on(self, name: int, among: int, turn: int) -> Iterator[Worker]:
         """`turn` changes who comes first."""
-        bits = self._holders.get(name, 0) & among
+        bits = self._cached_on.get(name, 0) & among
         low = bits & ((1 << turn % (bits.bit_length() + 1)) - 1)
         for part in (low, bits ^ low):
             while part:
@@ -64,9 +64,9 @@ class PageIndex:
                 yield worker
 
     def _drop(self, worker: Worker, names: Iterable[int]) -> None:
-        holders = self._holders
+        cached_on = self._cached_on
         for name in names:
-            if rest := holders[name] ^ worker.bit:
-                holders[name] = rest
+            if rest := cached_on[name] ^ worker.bit:
+                cached_on[name] = rest
             else:
-                del holders[name]
+                del cached_on[name]

@@ -17,12 +17,19 @@ def profile_of(router: Router, exemplar: Worker) -> Profile:
     roles: tuple[RoleName, ...] = "prefill", "decode"
     prefills, decodes = (router.fleet(role, exemplar.fingerprint) for role in roles)
     prefill, decode = (prefills or decodes)[0], decodes[0]
-    reading, writing = _mean(prefills), _mean(decodes)
-    if _hardware(prefill) == _hardware(decode) and reading.knows_prompts:
+    prefill_costs, decode_costs = _mean(prefills), _mean(decodes)
+    if _hardware(prefill) == _hardware(decode) and prefill_costs.knows_prompts:
         # Decode workers see few prompts, and mostly short ones.
-        writing = Costs(writing.step, 0, 0, *astuple(writing)[3:])
-    reading, writing = reading.filled_from(writing), writing.filled_from(reading)
-    if not (writing.knows_prompts and _mean(decodes).knows_streams and (writing.knows_pulls or not prefills)):
+        decode_costs = Costs(decode_costs.step, 0, 0, *astuple(decode_costs)[3:])
+    prefill_costs, decode_costs = (
+        prefill_costs.filled_from(decode_costs),
+        decode_costs.filled_from(prefill_costs),
+    )
+    if not (
+        decode_costs.knows_prompts
+        and _mean(decodes).knows_streams
+        and (decode_costs.knows_pulls or not prefills)
+    ):
         raise ApiError(
             409, "the workers have not timed enough yet. Send some requests of mixed lengths first."
         )
@@ -34,8 +41,8 @@ def profile_of(router: Router, exemplar: Worker) -> Profile:
         estimate=False,
         page_size=info.fingerprint.kv.page_size,
         kv_bytes_per_token=info.kv_bytes_per_token,
-        prefill=_worker(prefill, reading),
-        decode=_worker(decode, writing),
+        prefill=_worker(prefill, prefill_costs),
+        decode=_worker(decode, decode_costs),
     )
 
 

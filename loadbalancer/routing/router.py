@@ -11,26 +11,26 @@ from common.fingerprint import Fingerprint
 from common.messages import Job, RoleName, Status, WorkerInfo
 from common.settings import Disaggregate, Policy
 from loadbalancer.errors import ApiError, overloaded, too_long, unavailable
-from loadbalancer.routing.estimates import Forecast, Reading, Targets
+from loadbalancer.routing.estimates import Estimates, PrefillEstimate, Targets
 from loadbalancer.routing.fleet import Fleet, Worker
-from loadbalancer.routing.placement import Keeping, Spare
-from loadbalancer.routing.prefix_index import PageIndex
+from loadbalancer.routing.placement import CachePlacement, Duplicate
+from loadbalancer.routing.prefix_index import PrefixIndex
 
 SMALL_FLEET = 16
-SAMPLE = 6  # of a larger fleet, only so many are weighed, besides those that hold the prompt
+SAMPLE = 6  # of a larger fleet, only so many are weighed, besides those that have cached the prompt
 
 
 class Route(NamedTuple):
-    prefill: Worker | None  # None if decode reads the prompt itself
+    prefill: Worker | None  # None if decode prefills the prompt itself
     decode: Worker | None  # None if only one token is wanted
-    reading: Reading
-    spare: Spare | None = None
+    estimate: PrefillEstimate
+    duplicate: Duplicate | None = None
 
     @property
-    def reader(self) -> Worker:
-        reader = self.prefill or self.decode
-        assert reader
-        return reader
+    def prompt_worker(self) -> Worker:
+        prompt_worker = self.prefill or self.decode
+        assert prompt_worker
+        return prompt_worker
 
 
 class Router:
@@ -39,11 +39,11 @@ class Router:
     ) -> None:
         self.policy, self.disaggregate, self.targets, self._rng = policy, disaggregate, targets, rng
         self.workers: dict[str, Worker] = {}
-        self.index = PageIndex()
+        self.index = PrefixIndex()
         self._fleets: dict[tuple[str, str | None, bool], Fleet] = {}
         self._latest_costs: dict[str, Costs] = {}  # by fingerprint
         self._real_models: set[str] = set()  # that some worker has ever had a checkpoint's weights for
-        self._picks, self._keeping = 0, Keeping()
+        self._picks, self._placement = 0, CachePlacement()
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.id] = worker
@@ -113,7 +113,7 @@ class Router:
             each for each in self.serving().by_model.get(asked.model, ()) if each.fingerprint != fingerprint
         ]
         return min(
-            others, key=lambda each: (not each.reads_like(asked), each.silent, each.load), default=None
+            others, key=lambda each: (not each.shares_tokenizer(asked), each.silent, each.load), default=None
         )
 
     def longest(self, fingerprint: str) -> int:
@@ -141,7 +141,7 @@ class Router:
         if generated is not None and not fleet:
             fleet = self.fleet("decode", fingerprint, draining=True)  # it may yet finish there
         _check_fits(job, fleet)
-        forecast = Forecast(
+        estimates = Estimates(
             job,
             generated or 0,
             names,
@@ -150,14 +150,14 @@ class Router:
             page_size=fleet[0].info.fingerprint.kv.page_size,
             among=fleet.bits | others.bits,
             turn=self._picks,
-            may_borrow=not alone,
+            may_fetch=not alone,
         )
         decodes: list[Worker] = fleet
         prefills: list[Worker] = others
         if self.policy == "cache-aware" and (not others or fleet.common_points & others.common_points):
             decodes, prefills = (
-                self._shortlist(fleet, total, forecast),
-                self._shortlist(others, total, forecast),
+                self._shortlist(fleet, total, estimates),
+                self._shortlist(others, total, estimates),
             )
         decodes = [worker for worker in decodes if worker.info.max_tokens >= total]
         if generated is not None:  # it may have failed for want of pages that are stuck in quarantine
@@ -172,13 +172,13 @@ class Router:
                 prefills = _with_room(
                     [each for each in prefills if each.meeting_points & reachable], "prefill"
                 )
-        route = self._choose(prefills, decodes, forecast, job.max_tokens - (generated or 0))
+        route = self._choose(prefills, decodes, estimates, job.max_tokens - (generated or 0))
         for worker in filter(None, (route.prefill, route.decode)):
             worker.last_picked = self._picks = self._picks + 1
         if names and others and route.decode:
             pools = len(others) * others[0].info.pool_tokens, len(fleet) * route.decode.info.pool_tokens
-            spare = self._keeping.spare(route.prefill, route.decode, forecast, pools)
-            return route._replace(spare=spare)
+            duplicate = self._placement.duplicate(route.prefill, route.decode, estimates, pools)
+            return route._replace(duplicate=duplicate)
         return route
 
     def check_room(self) -> None:
@@ -186,7 +186,7 @@ class Router:
         if (decodes := self.fleet("decode")) and not any(worker.has_room for worker in decodes):
             raise _full("decode")
 
-    def refuge(self, source: Worker, job: Job, generated: int) -> Worker | None:
+    def migration_target(self, source: Worker, job: Job, generated: int) -> Worker | None:
         """A worker that could pull this stream from `source`, and run it at once."""
 
         def welcomes(worker: Worker) -> bool:
@@ -221,35 +221,39 @@ class Router:
         return {each.id: each.status.paths[worker.id] for each in pullers} | worker.status.paths
 
     def _choose(
-        self, prefills: list[Worker], decodes: list[Worker], forecast: Forecast, wanted: int
+        self, prefills: list[Worker], decodes: list[Worker], estimates: Estimates, wanted: int
     ) -> Route:
         """`wanted` is how many tokens."""
         if wanted > 1 and any(each.status.failing for each in decodes):
             # Under any --disaggregate: after a failed handoff, decode would compute the prompt anyway.
             prefills = [each for each in prefills if any(decode.can_pull_from(each) for decode in decodes)]
         if prefills:
-            prefill = self._best(prefills, lambda each: forecast.reading(each).cost)
-            reading = forecast.reading(prefill)
+            prefill = self._best(prefills, lambda each: estimates.prefill(each).cost)
+            estimate = estimates.prefill(prefill)
             paired = [each for each in decodes if each.can_pull_from(prefill)]
             # A new decode worker times its first step after a handoff, which idle ones must not forestall.
             timed = all(each.status.costs.knows_streams or each.silent for each in paired)
             auto = self.disaggregate == "auto" and timed
-            if not (keepers := [each for each in decodes if auto and forecast.keeps(each, reading)]):
-                return Route(prefill, self._best(paired, forecast.pulling) if wanted > 1 else None, reading)
-            decodes = keepers
-        decode = self._best(decodes, lambda each: forecast.reading(each).cost + forecast.writing(each))
-        return Route(None, decode, forecast.reading(decode))
+            if not (
+                unified := [each for each in decodes if auto and estimates.should_prefill(each, estimate)]
+            ):
+                return Route(
+                    prefill, self._best(paired, estimates.handoff_cost) if wanted > 1 else None, estimate
+                )
+            decodes = unified
+        decode = self._best(decodes, lambda each: estimates.prefill(each).cost + estimates.decode_cost(each))
+        return Route(None, decode, estimates.prefill(decode))
 
     def _sample(self, fleet: Fleet) -> list[Worker]:
         return self._rng.choices(fleet, k=SAMPLE) if len(fleet) > SMALL_FLEET else fleet
 
-    def _shortlist(self, fleet: Fleet, tokens: int, forecast: Forecast) -> list[Worker]:
+    def _shortlist(self, fleet: Fleet, tokens: int, estimates: Estimates) -> list[Worker]:
         """A few workers against which nothing speaks, or else all."""
         if (sample := self._sample(fleet)) is fleet:
             return fleet
         return [
             each
-            for each in forecast.best_cached(fleet.bits) + sample
+            for each in estimates.best_cached(fleet.bits) + sample
             if each.has_room
             and not (each.silent or each.status.pages.quarantined)
             and each.info.max_tokens >= tokens

@@ -16,7 +16,7 @@ _BLANK = re.compile(r"\s+")
 Thinking = Literal["never", "maybe", "begun"]  # the last if the prompt ends inside a thought
 Beside = Literal["text", "json"]  # what an answer may be, other than calls
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # it yields to wait for more text
+Parsing = Generator[None, None, T]  # it yields to wait for more text
 
 
 class Part(NamedTuple):
@@ -56,7 +56,7 @@ class Parser:
         parts, self._parts = self._parts, []
         return parts
 
-    def _answer(self, thinking: Thinking) -> Reading[None]:
+    def _answer(self, thinking: Thinking) -> Parsing[None]:
         if thinking != "never" and ((yield from self._peek(THINK)) is not None or thinking == "begun"):
             yield from self._thought()
         if tools := self._tools:
@@ -69,8 +69,8 @@ class Parser:
                 yield from self._calls(tools)
         yield from self._until("content", ())
 
-    def _thought(self) -> Reading[None]:
-        def edge(marker: str) -> Reading[None]:
+    def _thought(self) -> Parsing[None]:
+        def edge(marker: str) -> Parsing[None]:
             for each in (marker, ""):
                 taken = yield from self._skip(each)
                 self._give("content", "" if self._separate else taken)
@@ -79,7 +79,7 @@ class Parser:
         yield from self._until("reasoning" if self._separate else "content", (END_THINK,))
         yield from edge(END_THINK)
 
-    def _calls(self, tools: ToolFormat, *, bare: bool = False) -> Reading[bool]:
+    def _calls(self, tools: ToolFormat, *, bare: bool = False) -> Parsing[bool]:
         """False if the first is none."""
         if not (yield from self._call(tools, bare=bare)):
             return False
@@ -90,7 +90,7 @@ class Parser:
             if (yield from self._peek("{")) is None or not (yield from self._call(tools)):
                 return True
 
-    def _call(self, tools: ToolFormat, *, bare: bool = False) -> Reading[bool]:
+    def _call(self, tools: ToolFormat, *, bare: bool = False) -> Parsing[bool]:
         opener = next((each for each in tools.openers if self._text.startswith(each, self._at)), "")
         opener = self._take(self._at + len(opener))
         while (brace := self._text.find("{", self._at, self._at + MAX_HEAD_CHARACTERS)) < 0:
@@ -108,7 +108,7 @@ class Parser:
         self._give("content", written + body)
         return False
 
-    def _object(self) -> Reading[str]:
+    def _object(self) -> Parsing[str]:
         """Up to its closing brace, or all that is left."""
         taken: list[str] = []
         depth, quoted, at = 0, False, self._at
@@ -125,7 +125,7 @@ class Parser:
                 return "".join(taken)
             yield
 
-    def _until(self, kind: Literal["reasoning", "content"], markers: tuple[str, ...]) -> Reading[bool]:
+    def _until(self, kind: Literal["reasoning", "content"], markers: tuple[str, ...]) -> Parsing[bool]:
         """Gives out text up to one of the markers. False if it ends first."""
         while not (markers and (found := _any_of(markers).search(self._text, self._at))):
             held = () if self._ended else (partial_start(self._text, each, self._at) for each in markers)
@@ -136,7 +136,7 @@ class Parser:
         self._give(kind, self._take(found.start()))
         return True
 
-    def _peek(self, *markers: str) -> Reading[int | None]:
+    def _peek(self, *markers: str) -> Parsing[int | None]:
         """Where one of them ends, if it is next after any spaces."""
         while markers:
             if blank := _BLANK.match(self._text, self._at):
@@ -151,7 +151,7 @@ class Parser:
             yield
         return None
 
-    def _skip(self, *markers: str) -> Reading[str]:
+    def _skip(self, *markers: str) -> Parsing[str]:
         end = yield from self._peek(*markers)
         return "" if end is None else self._take(end)
 

@@ -62,7 +62,7 @@ def test_a_stream_that_makes_progress_outlives_any_number_of_workers():
     assert (request.ending, len(request.retries)) == ("length", 7)
 
 
-def test_progress_before_a_move_still_counts():
+def test_progress_before_a_migration_still_counts():
     world = World(prefill=[], decode=[32] * 6, step=0.01)
     request = world.submit(range(5), 100)
     for _ in range(MAX_ATTEMPTS - 1):
@@ -70,7 +70,7 @@ def test_progress_before_a_move_still_counts():
         world.kill(serving(world))
     stream(world, request, PROGRESS_TOKENS)
     serving(world).drain()
-    world.run(until=lambda: world.dispatcher.moves)
+    world.run(until=lambda: world.dispatcher.migrations)
     stream(world, request, 2)
     world.kill(serving(world))
     world.settle()
@@ -169,7 +169,7 @@ def test_a_stranded_request_may_be_cancelled():
 
 
 @pytest.mark.parametrize(("disaggregate", "computed"), [("auto", 20), ("always", 0)])
-def test_with_no_prefill_worker_decode_reads_the_prompt_unless_told_not_to(disaggregate, computed):
+def test_with_no_prefill_worker_decode_prefills_the_prompt_unless_told_not_to(disaggregate, computed):
     world = World(disaggregate=disaggregate, failover_timeout=20, restart=5)
     request = world.submit(range(20), 9)
     world.kill(world["p0"])
@@ -209,29 +209,29 @@ def test_a_drain_at_any_moment_costs_no_retry_and_brings_no_new_work(leaver):
         assert (world[leaver].alive, recomputed(world)) == (False, 0)
 
 
-def test_a_stream_moves_with_its_kv_as_often_as_it_must():
+def test_a_stream_migrates_with_its_kv_as_often_as_it_must():
     world = World(decode=[32] * 4)
     request = world.submit(range(9), 100)
     for _ in range(3):
         stream(world, request, 20)
         serving(world).drain()
     world.settle()
-    assert (request.ending, request.retries, world.dispatcher.moves) == ("length", [], 3)
+    assert (request.ending, request.retries, world.dispatcher.migrations) == ("length", [], 3)
     assert sum(node.counters.tokens_generated for node in world.nodes.values()) == 100
     assert recomputed(world) == 0
 
 
-def test_with_nowhere_to_move_a_stream_finishes_where_it_is():
+def test_with_nowhere_to_migrate_a_stream_finishes_where_it_is():
     world = World(decode=[16, 4])
     request = world.submit(range(9), 30)
     stream(world, request, 3)
     world["d0"].drain()
     world.settle()
-    assert (request.ending, request.retries, world.dispatcher.moves) == ("length", [], 0)
+    assert (request.ending, request.retries, world.dispatcher.migrations) == ("length", [], 0)
 
 
 @pytest.mark.parametrize(("pages", "max_running"), [(99, 6), (20, 99)])
-def test_no_more_streams_move_than_can_run_at_once(pages, max_running):
+def test_no_more_streams_migrate_than_can_run_at_once(pages, max_running):
     world = World(prefill=[], decode=[200], max_running=8)
     requests = [world.submit([start] * 10, 60) for start in range(8)]
     stream(world, requests[-1], 1)
@@ -240,7 +240,7 @@ def test_no_more_streams_move_than_can_run_at_once(pages, max_running):
     world.run(until=lambda: "d1" in world.dispatcher.router.workers)
     world["d0"].drain()
     stream(world, requests[-1], 15)
-    assert 2 <= world.dispatcher.moves <= 6
+    assert 2 <= world.dispatcher.migrations <= 6
     world.settle()
     assert world.dispatcher.retries == 0
 
@@ -258,7 +258,7 @@ def test_a_source_stays_until_its_receiver_has_sent_a_token():
 
 
 @pytest.mark.parametrize("victim", ["d0", "d1"])
-def test_either_end_of_a_move_may_die_at_any_moment(victim):
+def test_either_end_of_a_migration_may_die_at_any_moment(victim):
     for events in range(30):
         world = World(prefill=[], decode=[16] * 3, seed=events)
         request = world.submit(range(9), 40)

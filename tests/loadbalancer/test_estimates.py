@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from common.costs import Costs
 from common.messages import CacheChanges, Job, Others
-from loadbalancer.routing.fleet import Unread
+from loadbalancer.routing.fleet import PendingPrefill
 from tests.loadbalancer.test_router import OURS, router
 from tests.simulator.model import PAGE
 from tests.simulator.worker import info
@@ -27,43 +27,43 @@ def fleet(prefill=2, decode=1, disaggregate="always", costs=COSTS):
     return made
 
 
-def holds(made, name, pages):
+def caches(made, name, pages):
     made.index.update(made.workers[name], CacheChanges(NAMES[:pages], []))
 
 
-def reader(made):
+def prompt_worker(made):
     route = made.route(JOB, OURS, NAMES)
-    return (route.prefill or route.decode).id, route.reading.lender and route.reading.lender.id
+    return (route.prefill or route.decode).id, route.estimate.fetch_from and route.estimate.fetch_from.id
 
 
 @pytest.mark.parametrize("size", [3, 500])
 def test_a_prompt_goes_to_those_that_hold_the_most_of_it(size):
     made = fleet(size, size)
     for name, pages in ("p0", 100), ("p1", 200), ("d2", 150):
-        holds(made, name, pages)
+        caches(made, name, pages)
     route = made.route(JOB, OURS, NAMES)
-    assert (route.prefill.id, route.decode.id, route.reading.cached) == ("p1", "d2", 200 * PAGE)
+    assert (route.prefill.id, route.decode.id, route.estimate.cached) == ("p1", "d2", 200 * PAGE)
 
 
 @pytest.mark.parametrize(("pulled_token", "expected"), [(1e-5, ("p0", "p1")), (0.01, ("p1", None))])
-def test_a_queue_is_left_for_a_loan_only_if_pulling_is_cheaper_than_computing(pulled_token, expected):
+def test_a_queue_is_left_for_a_prefix_fetch_only_if_pulling_is_cheaper_than_computing(pulled_token, expected):
     made = fleet(costs=replace(COSTS, pulled_token=pulled_token))
-    holds(made, "p1", 250)
-    made.workers["p1"].expect_to_read("other", Unread(0.5, []))
-    assert reader(made) == expected
+    caches(made, "p1", 250)
+    made.workers["p1"].expect_prefill("other", PendingPrefill(0.5, []))
+    assert prompt_worker(made) == expected
 
 
 def test_the_queue_counts_what_other_load_balancers_sent():
     made = fleet()
-    holds(made, "p1", 250)
+    caches(made, "p1", 250)
     made.observe(busy := made.workers["p1"], replace(busy.status, others=Others(backlog=500)))
-    assert reader(made) == ("p0", "p1")
+    assert prompt_worker(made) == ("p0", "p1")
 
 
 def test_a_prompt_follows_one_that_is_about_to_compute_its_prefix():
     made = fleet()
-    made.workers["p1"].expect_to_read("other", Unread(1.0, NAMES))
-    assert reader(made) == ("p1", None)
+    made.workers["p1"].expect_prefill("other", PendingPrefill(1.0, NAMES))
+    assert prompt_worker(made) == ("p1", None)
 
 
 def test_a_hot_prefix_spreads_even_with_no_queue():
@@ -93,17 +93,17 @@ def test_auto_leaves_a_prompt_to_decode_only_if_it_is_short_or_decode_idle(
     made = fleet(1, 1, "auto")
     made.targets = made.targets._replace(itl=itl, ttft=ttft)
     made.workers["d0"].requests = dict.fromkeys(map(str, range(streams)))
-    holds(made, "d0", cached)
-    assert reader(made)[0] == expected
+    caches(made, "d0", cached)
+    assert prompt_worker(made)[0] == expected
 
 
-def test_a_prompt_that_decode_reads_is_cut_to_keep_its_streams_within_their_target():
+def test_a_prompt_that_decode_prefills_is_cut_to_keep_its_streams_within_their_target():
     world = World(prefill=[], decode=[64], chunk=32, costs=COSTS, itl_slo=0.021)
     stream = world.submit(range(3), 30)
     world.run(until=lambda: stream.output)
     world.submit(range(10, 40), 1)
     world.settle()
     assert max(map(sum, world["d0"].steps)) == 1 + 11
-    world.submit(range(11, 41), 1)  # with no stream, nothing holds it back
+    world.submit(range(11, 41), 1)  # with no stream, nothing caches it back
     world.settle()
     assert world["d0"].steps[-1] == [30]

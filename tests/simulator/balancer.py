@@ -69,7 +69,7 @@ class Balancer(Process):
     def leftovers(self):
         found = {"requests": len(self.dispatcher), "queued": len(self.dispatcher.queued)}
         for name, each in self.router.workers.items():
-            found[f"load on {name}"] = each.load + len(each.queued) + len(each.requests) + each.unread_s
+            found[f"load on {name}"] = each.load + len(each.queued) + len(each.requests) + each.backlog_s
             found[f"a change of {name}"] = each.becoming
             node = self.world.incarnations[name]
             if self.router.policy == "cache-aware" and node.alive and not node.misreports:

@@ -73,7 +73,7 @@ class Request:
         # A fault costs at most one attempt, unless it leaves pages stuck.
         spent, allowed = sum("stuck in quarantine" not in each for each in self.retries), self._world.harms
         if self._world.conditions.limits != Limits():  # short ones can end each new handoff as well
-            allowed += self._world.harms + self.balancer.dispatcher.moves
+            allowed += self._world.harms + self.balancer.dispatcher.migrations
         assert spent <= allowed, f"no fault explains why {self.job.id} fails: {reason}"
         progressed = len(self.output) - self._output_then >= PROGRESS_TOKENS
         self._fruitless = 1 if progressed else self._fruitless + 1

@@ -22,7 +22,7 @@ def play(seed, trace=None):
     """Raises if a promise is broken. Returns how often each state of interest was reached."""
     world = _Scenario(seed, trace).play()
     seen, nodes = world.clock.seen, world.incarnations.values()
-    seen["move"] = sum(each.dispatcher.moves for each in world.balancers)
+    seen["move"] = sum(each.dispatcher.migrations for each in world.balancers)
     seen["preemption"] = sum(each.counters.preemptions for each in nodes)
     seen["prefix hit"] = sum(bool(each.cached) for each in world.requests.values())
     seen["role change"] = sum(each.core.role.name != each.info.role for each in nodes)

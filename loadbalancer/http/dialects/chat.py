@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from common.messages import MAX_TOP_SCORES
 from loadbalancer.errors import ApiError
 from loadbalancer.http.dialects.messages import Conversation, Messages, Tool
-from loadbalancer.http.dialects.openai import Dialect, Generation
+from loadbalancer.http.dialects.openai import Generation, OpenAIDialect
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
 from loadbalancer.http.generation.options import Group, parse
 from loadbalancer.http.generation.written import Written
@@ -140,7 +140,7 @@ class ChatChoice(Struct, omit_defaults=True):
     token_ids: list[int] | None = None
 
 
-class Chat(Dialect):
+class Chat(OpenAIDialect):
     kinds = "chat.completion", "chat.completion.chunk"
     templated = True
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from common.messages import MAX_TOP_SCORES, FinishReason, Score
 from loadbalancer.budget import ANSWERS, ECHO_BYTES
 from loadbalancer.errors import ApiError
-from loadbalancer.http.dialects.openai import Dialect, Generation
+from loadbalancer.http.dialects.openai import Generation, OpenAIDialect
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
 from loadbalancer.http.generation.options import Count, TokenIds, parse
 from loadbalancer.http.generation.written import Written
@@ -61,7 +61,7 @@ class _Offsets:
         return start
 
 
-class Completions(Dialect):
+class Completions(OpenAIDialect):
     kinds = "text_completion", "text_completion"
 
     def __init__(self, body: bytes, name: str) -> None:

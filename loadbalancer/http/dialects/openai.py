@@ -105,7 +105,7 @@ def cut_off(error: ApiError, *, stream: bool) -> Parts:
     return [event(error.body())]
 
 
-class Dialect(ABC):
+class OpenAIDialect(ABC):
     """One request in OpenAI's shapes. A subclass reads its prompts, and writes its choices."""
 
     kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk

@@ -42,12 +42,12 @@ class Entry(NamedTuple):
         return job
 
 
-class Batch(NamedTuple):
+class JobBatch(NamedTuple):
     entries: list[Entry]
     bytes: int  # of memory, for as long as it runs
 
 
-def batch_of(orders: list[Order], request: Body, served: Served, namer: Namer, traceparent: str) -> Batch:
+def batch_of(orders: list[Order], request: Body, served: Served, namer: Namer, traceparent: str) -> JobBatch:
     entries = []
     shared: dict[int, Job] = {}  # a batch's prompts mostly have the very same options
     size = reckon_json(request.model_dump_json(exclude_defaults=True, warnings=False).encode(), Budget())
@@ -75,7 +75,7 @@ def batch_of(orders: list[Order], request: Body, served: Served, namer: Namer, t
         entries.append(Entry(order, job, namer(job.cache_salt, prompt)))
         size += len(prompt) * PROMPT_TOKEN_BYTES + order.prompt_scores_asked * PROMPT_SCORE_BYTES
         size += options.n * ANSWER_BYTES + len(job.grammar)
-    return Batch(entries, size)
+    return JobBatch(entries, size)
 
 
 def _reckon(order: Order, served: Served) -> None:

@@ -41,7 +41,7 @@ def test_a_stream_of_another_load_balancer_that_migrates_later_is_not_cached_eit
     world.wait(0.1)
     world["d0"].drain()
     world.settle()
-    assert (world.dispatcher.moves, cached(world)) == (1, [])
+    assert (world.dispatcher.migrations, cached(world)) == (1, [])
 
 
 def test_a_lender_that_has_not_heard_of_the_flush_lends_nothing():

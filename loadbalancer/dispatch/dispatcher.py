@@ -171,6 +171,11 @@ class Dispatcher:
             for worker in () if flight.prompt.unfinished else flight.prompt.sent_to:
                 self._send(worker, DropPrompt(flight.prompt.name))
 
+    def fast_forward(self, request: str, attempt: int, tokens: int) -> None:
+        """Counts that many tokens as delivered, for a simulation that does not send each one."""
+        if flight := self._current(request, attempt):
+            flight.output += [0] * tokens
+
     def ping(self, worker: Worker) -> None:
         # Its load is no guide: a source that left before its receiver's first token would look lost.
         # A prefill worker that only changes its role takes its holds along.

@@ -1,4 +1,4 @@
-"""What a worker and a load balancer can be told. kvbaton/cli/flags.py describes each field."""
+"""What a worker and a load balancer can be told. kvbaton/cli/commands.py describes each field."""
 
 from typing import Literal
 

@@ -15,9 +15,9 @@ from benchmarks.peers.record import Conditions, Measurement, Record, resume
 from benchmarks.peers.setups import SERVERS, Bench, Setup
 from common import hub
 from common.errors import UserError
+from common.flags import duration
 from common.settings import DEFAULT_MODEL
 from kvbaton.bench.serve.results import Slo
-from kvbaton.flag_types import duration
 
 
 def parse() -> argparse.Namespace:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from common.errors import UserError
-from common.host import network
+from common.host.urls import http_url
 
 if TYPE_CHECKING:
     from opentelemetry import trace
@@ -53,7 +53,7 @@ def _url_from_environment() -> str | None:
     try:
         if protocol.strip().lower() == "grpc":
             raise ValueError("its protocol is grpc. Give the collector's HTTP port, and http/protobuf")
-        url = network.http_url(text.strip())
+        url = http_url(text.strip())
         check_tracing(url)
     except (ValueError, UserError) as error:
         log.warning("no traces go to %s: %s", variable, error)

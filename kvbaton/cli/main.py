@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import msgspec
 
 from common.errors import UserError
+from common.flags import OneOf
 from common.host import network
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.telemetry import logs
-from kvbaton.cli import flags
-from kvbaton.flag_types import OneOf
+from kvbaton.cli import commands as flags
 from kvbaton.launch import process
 
 GROUPS = {"bench": "run a benchmark"}

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from common.flags import Flag, OneOf, between, duration, positive, ranks, switch
 from common.settings import BalancerSettings
-from kvbaton.flag_types import Flag, OneOf, between, duration, positive, ranks, switch
 
 MAX_WORKERS = 1024  # in one fleet
 MAX_REQUESTS = 1_000_000

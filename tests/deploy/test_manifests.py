@@ -9,7 +9,7 @@ import tempfile
 import pytest
 import yaml
 
-from kvbaton.cli.flags import COMMANDS
+from kvbaton.cli.commands import COMMANDS
 from tests.deploy.manifests import K8S, OVERLAYS, of_kind, render, selects, settings_of, templates, tool
 
 SERVING = [overlay for overlay in OVERLAYS if overlay != "acceptance"]

@@ -10,9 +10,9 @@ import pytest
 
 from common import hub
 from common.errors import UserError
+from kvbaton.bench.flags import BENCH_SERVE
 from kvbaton.bench.serve.command import bench_serve
-from kvbaton.bench.serve.flags import BENCH_SERVE
-from kvbaton.cli import flags
+from kvbaton.cli import commands as flags
 from kvbaton.cli.main import build_parser
 from tests.support.processes import KVBATON, Server, free_port
 

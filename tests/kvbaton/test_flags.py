@@ -6,7 +6,7 @@ import pytest
 
 from common.errors import UserError
 from common.settings import BalancerSettings, WorkerSettings
-from kvbaton.cli import flags
+from kvbaton.cli import commands as flags
 from kvbaton.cli.main import build_parser
 from kvbaton.launch.shares import Share, divide
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from common.errors import UserError
+from kvbaton.bench.flags import DEFAULT_URL, MAX_IN_FLIGHT
 from kvbaton.bench.serve import table, workloads
 from kvbaton.bench.serve.client import Client
-from kvbaton.bench.serve.flags import DEFAULT_URL, MAX_IN_FLIGHT
 from kvbaton.bench.serve.load import Load, warm_up
 from kvbaton.bench.serve.results import Report, Run, Slo, goodput, read_report
 from kvbaton.files import check_plot

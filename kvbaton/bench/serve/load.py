@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from common.errors import UserError
+from kvbaton.bench.flags import MAX_IN_FLIGHT
 from kvbaton.bench.serve.client import Client, Timing
-from kvbaton.bench.serve.flags import MAX_IN_FLIGHT
 from kvbaton.bench.serve.results import GOOD_SHARE, Run, Slo, summarize
 from kvbaton.bench.serve.workloads import Chat, Workload, words
 

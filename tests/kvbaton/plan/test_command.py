@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from common.errors import UserError
-from kvbaton.cli import flags
+from kvbaton.cli import commands as flags
 from kvbaton.cli import main as cli
 from kvbaton.plan.flags import PLAN
 from kvbaton.plan.profiles import model_sizes

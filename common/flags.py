@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from common.host import network
+from common.host.urls import http_url, is_host
 
 BENCH_PORT = 7799
 MIN_SECRET = 16
@@ -72,13 +72,13 @@ def long_key(text: str) -> str:
 
 def url(text: str) -> str:
     try:
-        return network.http_url(text.strip()).rstrip("/")
+        return http_url(text.strip()).rstrip("/")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def host(text: str) -> str:
-    if not network.is_host(text):
+    if not is_host(text):
         raise argparse.ArgumentTypeError("it must be a host name or an IP address, with no scheme or port")
     return text
 
@@ -107,7 +107,7 @@ def host_and_port(text: str, default: int | None = BENCH_PORT) -> tuple[str, int
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{text}")
         name, found = parts.hostname or "", default if parts.port is None else parts.port
-        if network.is_host(name) and found is not None and "@" not in text:
+        if is_host(name) and found is not None and "@" not in text:
             return name, found
     raise argparse.ArgumentTypeError(f"it must be an address such as node-7:{BENCH_PORT}")
 

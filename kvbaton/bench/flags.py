@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from kvbaton.flag_types import Flag, OneOf, Several, between, duration, fraction, key, positive, switch, url
+from common.flags import Flag, OneOf, Several, between, duration, fraction, key, positive, switch, url
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_IN_FLIGHT = 10_000

@@ -6,9 +6,7 @@ from functools import partial
 from typing import Any
 
 from common.errors import UserError
-from common.settings import BalancerSettings, Settings, WorkerSettings
-from kvbaton.bench.serve.flags import BENCH_SERVE
-from kvbaton.flag_types import (
+from common.flags import (
     BENCH_PORT,
     Extend,
     Flag,
@@ -32,6 +30,8 @@ from kvbaton.flag_types import (
     url,
     urls,
 )
+from common.settings import BalancerSettings, Settings, WorkerSettings
+from kvbaton.bench.flags import BENCH_SERVE
 from kvbaton.plan.flags import PLAN
 
 # With SGLang's and vLLM's names for each.

@@ -9,7 +9,7 @@ GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 HERE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
 BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner transports handoff failover overload limits soak)
 
-.PHONY: bench bench-gpu run install test test-gpu test-rdma test-clients simulate lint $(BENCHMARKS)
+.PHONY: bench bench-gpu run install test test-gpu test-rdma test-clients simulate lint docs $(BENCHMARKS)
 
 run: install
 	exec $(BIN)/kvbaton up $(ARGS)
@@ -39,6 +39,9 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install
+	$(BIN)/python -m tests.kvbaton.settings_page
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -1,72 +1,123 @@
-"""What a flag is, and the kinds of value that it can take."""
+"""Declares a field of a struct as a flag, and reads the kinds of value that flags take."""
 
-import argparse
 import contextlib
+import functools
+import inspect
 import json
 import re
+from argparse import ArgumentTypeError
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
+
+import msgspec
 
 from common.host.urls import http_url, is_host
 
-BENCH_PORT = 7799
 MIN_SECRET = 16
+
+Parse = Callable[[str], Any]  # raises ArgumentTypeError
+Given = dict[str, Any]  # the settings that the command line or the environment has, by name
+
+
+@dataclass(frozen=True)
+class Flag:
+    default: Any
+    help: str
+    parse: Parse
+    spellings: list[str]  # its name, then any aliases
+
+    def __call__(self) -> Any:
+        """The default value. msgspec calls this as the field's factory, which keeps the flag on the field."""
+        if isinstance(self.parse, Several) and self.default:
+            return tuple(self.parse(self.default))
+        return self.default
+
+    @property
+    def variables(self) -> list[str]:
+        return [f"KVBATON_{name[2:].replace('-', '_').upper()}" for name in self.spellings]
+
+    @property
+    def description(self) -> str:
+        """The help, with the default. A help that describes the default in words already ends with it."""
+        plain = self.default in (None, ()) or self.parse is switch or "(default: " in self.help
+        return self.help if plain else f"{self.help} (default: {self.default})"
+
+
+def flag(default: Any, help: str, parse: Parse = str, also: str = "") -> Any:
+    """A field that is a flag of the same name. `also` has its aliases.
+
+    A bool, an int (from 1) and a Literal need no `parse`. A list's default is written as it would be typed.
+    """
+    return msgspec.field(default_factory=Flag(default, help, parse, also.split()))
+
+
+def same_as(kind: type[msgspec.Struct], name: str) -> Any:
+    """A field that is declared in another struct."""
+    found = flags_of(kind)[name]
+    return flag(found.default, found.help, found.parse, " ".join(found.spellings[1:]))
+
+
+@functools.cache
+def flags_of(kind: type[msgspec.Struct]) -> dict[str, Flag]:
+    """Those that it declares itself, and not those that it inherits, by their fields' names."""
+    flags = {}
+    for each in msgspec.structs.fields(kind):
+        if each.name in inspect.get_annotations(kind):
+            found = each.default_factory
+            assert isinstance(found, Flag), f"declare {each.name} with flag()"
+            parse = _parse_for(each.type) if found.parse is str else found.parse
+            spellings = [f"--{each.name.replace('_', '-')}", *found.spellings]
+            flags[each.name] = replace(found, parse=parse, spellings=spellings)
+    return flags
+
+
+def _parse_for(hint: Any) -> Parse:
+    hint = get_args(hint)[0] if type(None) in get_args(hint) else hint
+    if get_origin(hint) is Literal:
+        return OneOf(get_args(hint))
+    parsers: dict[type, Parse] = {str: str, bool: switch, int: count}
+    return parsers[hint]
 
 
 def between(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.strip().isdecimal() and low <= int(text) <= high):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
         return int(text)
 
     return parse
 
 
-def fraction(text: str) -> float:
-    try:
-        if 0 < float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
+def number(allowed: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if allowed(float(text)):
+                return float(text)
+        raise ArgumentTypeError(f"{text!r} is not a number {wanted}")
 
-
-def seconds(text: str) -> float:
-    try:
-        if 0 <= float(text) <= 86400:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
-
-
-def positive(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 1e-4 <= float(text) <= 1e6:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.0001 to 1000000")
+    return parse
 
 
 def duration(text: str) -> float:
     """Other tools take a bare number for seconds or for milliseconds, so the help and the table say which."""
-    with contextlib.suppress(argparse.ArgumentTypeError):
+    with contextlib.suppress(ArgumentTypeError):
         return positive(text[:-2]) / 1000 if text.endswith("ms") else positive(text.removesuffix("s"))
-    raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2.5 (seconds) or 200ms")
+    raise ArgumentTypeError(f"{text!r} is not a time such as 2.5 (seconds) or 200ms")
 
 
 def key(text: str) -> str:
     """Its value is never shown. A Secret made from a file ends in a newline, which is no part of it."""
     if not re.fullmatch("[!-~]+", text.strip()):
-        raise argparse.ArgumentTypeError("it must be ASCII letters, digits or punctuation, with no space")
+        raise ArgumentTypeError("it must be ASCII letters, digits or punctuation, with no space")
     return text.strip()
 
 
 def long_key(text: str) -> str:
     if len(key(text)) < MIN_SECRET:
-        raise argparse.ArgumentTypeError(f"it is under {MIN_SECRET} characters; try `openssl rand -hex 32`")
+        raise ArgumentTypeError(f"it is under {MIN_SECRET} characters; try `openssl rand -hex 32`")
     return key(text)
 
 
@@ -74,49 +125,38 @@ def url(text: str) -> str:
     try:
         return http_url(text.strip()).rstrip("/")
     except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+        raise ArgumentTypeError(str(error)) from None
 
 
 def host(text: str) -> str:
     if not is_host(text):
-        raise argparse.ArgumentTypeError("it must be a host name or an IP address, with no scheme or port")
+        raise ArgumentTypeError("it must be a host name or an IP address, with no scheme or port")
     return text
 
 
 def origin(text: str) -> str:
     """As a browser writes its Origin header: in lower case, with no path and no default port."""
-    match = re.fullmatch(
-        r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?", text.lower()
-    )
-    if not match:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is neither * nor an origin such as https://chat.example.com"
-        )
+    pattern = r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?"
+    if not (match := re.fullmatch(pattern, text.lower())):
+        raise ArgumentTypeError(f"{text!r} is neither * nor an origin such as https://chat.example.com")
     found = match[0].removesuffix("/")
     return found.removesuffix({"http": ":80", "https": ":443"}.get(found.partition(":")[0], ""))
 
 
-def byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}) *(?:([kmg])i?)?b?", text.strip().lower())
-    if not match or not int(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64KiB or 2MiB")
-    return int(match[1]) << 10 * " kmg".index(match[2] or " ")
-
-
-def host_and_port(text: str, default: int | None = BENCH_PORT) -> tuple[str, int]:
+def host_and_port(text: str, default: int | None = None) -> tuple[str, int]:
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{text}")
         name, found = parts.hostname or "", default if parts.port is None else parts.port
         if is_host(name) and found is not None and "@" not in text:
             return name, found
-    raise argparse.ArgumentTypeError(f"it must be an address such as node-7:{BENCH_PORT}")
+    raise ArgumentTypeError("it must be an address such as node-7:7799")
 
 
 @dataclass(frozen=True)
 class Several:
     """A list, with spaces or commas between its values."""
 
-    parse: Callable[[str], Any]
+    parse: Parse
     metavar: str
 
     def __call__(self, text: str) -> list[Any]:
@@ -124,7 +164,7 @@ class Several:
 
     def split(self, text: str) -> list[str]:
         if not (parts := text.replace(",", " ").split()):
-            raise argparse.ArgumentTypeError("it is empty")
+            raise ArgumentTypeError("it is empty")
         return parts
 
 
@@ -137,7 +177,7 @@ class SeveralOrJson(Several):
         try:
             return [str(part) for part in json.loads(text)]
         except (ValueError, RecursionError):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list; check its quotes") from None
+            raise ArgumentTypeError(f"{text!r} is not a JSON list; check its quotes") from None
 
 
 class PrefillUrls(Several):
@@ -154,58 +194,29 @@ class PrefillUrls(Several):
         return text.lower() == "none" or (text.isdecimal() and len(text) <= 5 and int(text) <= 65535)
 
 
-class Extend(argparse.Action):
-    """Reads all the words after a flag together, as it would read them from the environment."""
-
-    def __init__(self, parse: Several, **options: Any) -> None:
-        super().__init__(nargs="+", metavar=parse.metavar, **options)
-        self._parse = parse
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        try:
-            setattr(namespace, self.dest, getattr(namespace, self.dest, []) + self._parse(" ".join(values)))
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
-
-
 def switch(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+        raise ArgumentTypeError(f"{text!r} is neither true nor false")
     return text.lower() in ("1", "true", "yes")
 
 
+@dataclass(eq=False)
 class OneOf:
-    def __init__(self, *choices: str, aliases: dict[str, str] | None = None) -> None:
-        self.choices, self._aliases = choices, aliases or {}
+    choices: tuple[str, ...]
+    aliases: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def metavar(self) -> str:
+        return "|".join(self.choices)
 
     def __call__(self, text: str) -> str:
-        if (choice := self._aliases.get(text.lower(), text.lower())) not in self.choices:
-            raise argparse.ArgumentTypeError(f"{text!r} is not one of: {', '.join(self.choices)}")
+        if (choice := self.aliases.get(text.lower(), text.lower())) not in self.choices:
+            raise ArgumentTypeError(f"{text!r} is not one of: {', '.join(self.choices)}")
         return choice
 
 
-class Flag(NamedTuple):
-    spellings: str  # its name, then any aliases
-    parse: Callable[[str], Any]
-    help: str
-    default: Any = None  # for a flag that is not a setting
-
-    @property
-    def field(self) -> str:
-        return self.spellings.split()[0].removeprefix("--").replace("-", "_")
-
-    @property
-    def variables(self) -> list[str]:
-        return [f"KVBATON_{name[2:].replace('-', '_').upper()}" for name in self.spellings.split()]
-
-
 count, port, ranks = between(1, 2**31 - 1), between(0, 65535), between(1, 1024)
-urls, sizes = Several(url, "URL"), Several(byte_count, "SIZE")
-origins = SeveralOrJson(origin, "ORIGIN")
-prefill_urls = PrefillUrls(url, "URL")
+fraction = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
+seconds = number(lambda value: 0 <= value <= 86400, "of seconds from 0 to 86400")
+positive = number(lambda value: 1e-4 <= value <= 1e6, "from 0.0001 to 1000000")
+urls, prefill_urls, origins = Several(url, "URL"), PrefillUrls(url, "URL"), SeveralOrJson(origin, "ORIGIN")

@@ -1,64 +1,122 @@
-"""What a worker and a load balancer can be told. kvbaton/cli/commands.py describes each field."""
+"""What a worker and a load balancer can be told.
 
-from typing import Literal
+Each field is a flag, a KVBATON_ variable and a row of docs/reference/settings.md, which `make docs` writes.
+"""
+
+from typing import Literal, get_args
 
 from msgspec import Struct
+
+from common import flags
+from common.flags import OneOf, between, flag
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Disaggregate = Literal["auto", "always", "never"]
 Policy = Literal["cache-aware", "least-load", "round-robin", "random"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+KVDtype = Literal["auto", "fp8"]
+
+# With SGLang's and vLLM's names for each choice.
+_policy = OneOf(get_args(Policy), {"cache_aware": "cache-aware", "round_robin": "round-robin"})
+_kv_dtype = OneOf(get_args(KVDtype), {"fp8_e4m3": "fp8"})
+_tool_format = OneOf(
+    ("auto", "hermes", "llama3", "mistral", "deepseek"),
+    {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
+    | dict.fromkeys(("deepseekv3", "deepseekv31", "deepseek_v3", "deepseek_v31"), "deepseek"),
+)
+_reasoning_format = OneOf(
+    ("auto", "think", "none"),
+    dict.fromkeys(("deepseek-r1", "deepseek-v3", "deepseek_r1", "qwen3", "qwen3-thinking"), "think"),
+)
 
 
-class Settings(Struct, frozen=True, kw_only=True):
-    host: str = "127.0.0.1"
-    port: int = 0
-    etcd: tuple[str, ...] = ()
-    etcd_prefix: str = "/kvbaton"
-    etcd_ca_file: str | None = None
-    etcd_cert_file: str | None = None
-    etcd_key_file: str | None = None
-    etcd_user: str | None = None
-    etcd_password: str | None = None
-    cluster_secret: str | None = None
-    no_cluster_secret: bool = False
-    max_queued_requests: int = 1024
-    drain_timeout: float = 60.0
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    log_format: Literal["text", "json"] = "text"
-    otlp_endpoint: str | None = None
+class EtcdSettings(Struct, frozen=True, kw_only=True):
+    etcd: tuple[str, ...] = flag((), "etcd's endpoints", flags.urls)
+    etcd_ca_file: str | None = flag(None, "the CA of etcd's certificate (default: the system's)")
+    etcd_cert_file: str | None = flag(None, "a client certificate for etcd")
+    etcd_key_file: str | None = flag(None, "that certificate's key")
+    etcd_user: str | None = flag(None, "a user of etcd")
+    etcd_password: str | None = flag(None, "that user's password", lambda text: text.rstrip("\r\n"))
 
 
-class WorkerSettings(Settings, frozen=True, kw_only=True):
-    model: str = DEFAULT_MODEL
-    served_model_name: str | None = None
-    revision: str | None = None
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["auto", "int8", "fp8"] = "auto"
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernels: str = "auto"
-    deterministic: bool = False
-    threads: int | None = None
-    max_model_len: int | None = None
-    kv_cache_tokens: int | None = None
-    mem_fraction_static: float | None = None
-    workers_per_device: int = 1
-    page_size: int = 16
-    chunked_prefill_size: int | None = None
-    max_running_requests: int = 256
-    transfer_backend: str = "auto"
-    ib_device: str | None = None
-    require_rdma: bool = False
-    advertise_host: str | None = None
-    control_port: int = 0
-    transfer_port: int = 0
-    watchdog_timeout: int = 300
-    tp: int = 1
-    nnodes: int = 1
-    node_rank: int = 0
-    dist_init_addr: tuple[str, int] | None = None
+class Settings(EtcdSettings, frozen=True, kw_only=True):
+    host: str = flag("127.0.0.1", "the address to listen on", flags.host)
+    cluster_secret: str | None = flag(None, "authenticates the processes to each other", flags.long_key)
+    no_cluster_secret: bool = flag(False, "run without a cluster secret, even beyond loopback")
+    max_queued_requests: int = flag(1024, "requests that may wait here; more get a 429")
+    drain_timeout: float = flag(60.0, "seconds for streams to finish or migrate after SIGTERM", flags.seconds)
+    log_level: LogLevel = flag("info", "the least that is logged")
+    log_format: Literal["text", "json"] = flag("text", "how lines are logged")
+    otlp_endpoint: str | None = flag(None, "an OpenTelemetry collector's HTTP address, for traces", flags.url)
+    etcd_prefix: str = flag("/kvbaton", "keeps apart the clusters that share one etcd")
+
+
+class EngineSettings(Settings, frozen=True, kw_only=True):
+    """The worker's settings that `up` takes too."""
+
+    model: str = flag(
+        DEFAULT_MODEL,
+        f"a name on the Hugging Face hub, or a folder (default: {DEFAULT_MODEL}, for up only)",
+        also="--model-path",
+    )
+    served_model_name: str | None = flag(None, "the name that clients use (default: --model as typed)")
+    revision: str | None = flag(None, "a branch, tag or commit on the hub (default: main)")
+    load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes seeded random weights")
+    dtype: Dtype = flag("auto", "the type of the weights and the KV cache")
+    quantization: Literal["auto", "int8", "fp8"] = flag("auto", "8-bit weights; auto follows the checkpoint")
+    kv_cache_dtype: KVDtype = flag("auto", "fp8 halves the KV cache; auto follows --dtype", _kv_dtype)
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one")
+    kernels: str = flag("auto", "auto, torch, triton, or cpu- and an instruction set")
+    deterministic: bool = flag(
+        False,
+        "logits do not depend on batching, chunking, caching or failover",
+        also="--enable-deterministic-inference",
+    )
+    threads: int | None = flag(None, "threads per rank (default: its share of the cores)", between(1, 4096))
+    max_model_len: int | None = flag(
+        None, "the most tokens in a prompt and its answer (default: the model's)", also="--context-length"
+    )
+    kv_cache_tokens: int | None = flag(
+        None, "the KV pool's size (default: from memory)", also="--max-total-tokens"
+    )
+    mem_fraction_static: float | None = flag(
+        None, "the share of memory for weights and KV (default: 0.85 on a GPU, 0.8 on a CPU)", flags.fraction
+    )
+    page_size: int = flag(16, "tokens in a page of KV", between(1, 4096))
+    chunked_prefill_size: int | None = flag(
+        None, "prompt tokens in a step (default: 8192 on a GPU, 512 on a CPU)"
+    )
+    max_running_requests: int = flag(256, "sequences in a step", between(1, 4096))
+    transfer_backend: str = flag(
+        "auto", "what carries the KV: auto, {backends}", str.lower, "--disaggregation-transfer-backend"
+    )
+    ib_device: str | None = flag(
+        None,
+        "RDMA devices, or all (default: a GPU's nearest)",
+        also="--disaggregation-ib-device",
+    )
+    require_rdma: bool = flag(False, "refuse to start unless RDMA will carry the KV")
+    advertise_host: str | None = flag(
+        None, "the address that peers use (default: --host; for 0.0.0.0, this machine's)", flags.host
+    )
+    watchdog_timeout: int = flag(300, "a worker exits if one step takes this many seconds")
+    tp: int = flag(1, "tensor-parallel ranks on all nodes", flags.ranks, "--tp-size --tensor-parallel-size")
+
+
+class WorkerSettings(EngineSettings, frozen=True, kw_only=True):
+    port: int = flag(0, "the HTTP port; 0 takes a free one", flags.port)
+    control_port: int = flag(
+        0, "the port for control messages; 0 takes a free one", flags.port, "--disaggregation-bootstrap-port"
+    )
+    transfer_port: int = flag(0, "the port that serves KV over tcp; 0 takes a free one", flags.port)
+    workers_per_device: int = flag(1, "how many workers divide --mem-fraction-static")
+    nnodes: int = flag(1, "how many machines this worker's ranks are spread over", flags.ranks)
+    node_rank: int = flag(0, "which of those machines this is, from 0", between(0, 1023))
+    dist_init_addr: tuple[str, int] | None = flag(
+        None, "HOST:PORT of node 0, where the nodes meet", flags.host_and_port, "--nccl-init-addr"
+    )
 
     @property
     def local_ranks(self) -> range:
@@ -67,22 +125,27 @@ class WorkerSettings(Settings, frozen=True, kw_only=True):
         return range(self.node_rank * count, (self.node_rank + 1) * count)
 
 
-class BalancerSettings(Settings, frozen=True, kw_only=True):
-    port: int = 8000
-    prefill: tuple[str, ...] = ()
-    decode: tuple[str, ...] = ()
-    disaggregate: Disaggregate = "auto"
-    policy: Policy = "cache-aware"
-    ttft_slo: float = 2.0
-    itl_slo: float = 0.2
-    auto_balance: bool = False
-    wait_for_workers: int = 0
-    failover_timeout: float = 20.0
-    request_memory: int = 512  # MiB
-    api_key: str | None = None
-    admin_key: str | None = None
-    allowed_origins: tuple[str, ...] = ()  # "*", or origins spelled as a browser sends them
-    log_prompts: bool = False
-    chat_template: str | None = None
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
+class FrontendSettings(Settings, frozen=True, kw_only=True):
+    """The load balancer's settings that `up` takes too."""
+
+    port: int = flag(8000, "the HTTP port; 0 takes a free one", flags.port)
+    disaggregate: Disaggregate = flag("auto", "whether prompts go through a prefill worker")
+    policy: Policy = flag("cache-aware", "how workers are picked", _policy)
+    ttft_slo: float = flag(2.0, "the target for a first token, in seconds", flags.duration)
+    itl_slo: float = flag(0.2, "the target for the longest pause in a stream, in seconds", flags.duration)
+    auto_balance: bool = flag(False, "change workers' roles as the traffic shifts")
+    failover_timeout: float = flag(20.0, "seconds to wait when no worker is left", flags.seconds)
+    chat_template: str | None = flag(None, "a Jinja file of up to 1 MiB (default: the model's)")
+    tool_call_parser: str = flag("auto", "the format of tool calls; auto follows the template", _tool_format)
+    reasoning_parser: str = flag("auto", "whether <think> text becomes reasoning_content", _reasoning_format)
+    log_prompts: bool = flag(False, "log each request's prompt")
+    request_memory: int = flag(512, "the MiB that all requests may take together", between(1, 1 << 20))
+    allowed_origins: tuple[str, ...] = flag((), "the origins that CORS allows, or * for all", flags.origins)
+    api_key: str | None = flag(None, "the bearer token for inference only", flags.key)
+    admin_key: str | None = flag(None, "the bearer token for changing and viewing the cluster", flags.key)
+
+
+class BalancerSettings(FrontendSettings, frozen=True, kw_only=True):
+    prefill: tuple[str, ...] = flag((), "the prefill workers' HTTP addresses", flags.prefill_urls)
+    decode: tuple[str, ...] = flag((), "the decode workers' HTTP addresses", flags.urls)
+    wait_for_workers: int = flag(0, "/ready fails until this many have joined", between(0, 2**31 - 1))

@@ -10,42 +10,23 @@ from rich.progress import Progress
 
 from common import hub
 from common.errors import UserError
+from common.flags import Given
 from common.host import network
 from engine.cache.layout import KVLayout
 from engine.models.config import read_config
 from engine.worker.transports import explained
 from kvbaton.bench import transfer_report
+from kvbaton.bench.flags import TransferSettings
 from kvbaton.files import check_plot
 from kvtransfer import TransferError, Unavailable, hardware, registry
 from kvtransfer.bench.reader import MAX_PAGES, Case, Reader, Result, local_source, spawn_source
 from kvtransfer.bench.session import Side
 
-KIB, MIB = 1 << 10, 1 << 20
 CONNECT_S = 10.0
 
 
-class BenchSettings(msgspec.Struct, frozen=True, kw_only=True):
-    backend: tuple[str, ...] = ()
-    listen: tuple[str, int] | None = None
-    connect: tuple[str, int] | None = None
-    advertise_host: str | None = None
-    device: str
-    ib_device: str | None = None
-    require_rdma: bool = False
-    page_bytes: tuple[int, ...] = ()
-    total_bytes: tuple[int, ...] = ()
-    concurrency: tuple[int, ...] = ()
-    rounds: int
-    model: str | None = None
-    revision: str | None = None
-    prompt_tokens: tuple[int, ...] = ()
-    page_size: int
-    dtype: str
-    json: bool
-    plot: str | None = None
-
-
-def bench_transfer(settings: BenchSettings) -> None:
+def bench_transfer(given: Given) -> None:
+    settings = msgspec.convert(given, TransferSettings)
     side = Side(settings.device, settings.ib_device, settings.require_rdma, settings.advertise_host)
     if settings.listen and settings.connect:
         raise UserError("give --listen on one host, and --connect on the other.")
@@ -57,7 +38,7 @@ def bench_transfer(settings: BenchSettings) -> None:
         _listen(settings.listen, side)
     if settings.plot:
         check_plot(settings.plot)
-    cases = _cases(settings)
+    cases = _cases(settings, given)
     backends = settings.backend or (
         registry.RDMA if settings.require_rdma else tuple(registry.known_backends())
     )
@@ -91,31 +72,27 @@ def bench_transfer(settings: BenchSettings) -> None:
         raise UserError("some bytes arrived wrong. Do not serve on that path; `kvbaton doctor` may say why.")
 
 
-def _cases(settings: BenchSettings) -> list[Case]:
+def _cases(settings: TransferSettings, given: Given) -> list[Case]:
     if settings.model:
-        if settings.page_bytes or settings.total_bytes:
+        if "page_bytes" in given or "total_bytes" in given:
             raise UserError("--model sets the sizes. Leave out --page-bytes and --total-bytes.")
         config = read_config(hub.download(settings.model, settings.revision, hub.CONFIG_FILES))
         dtype = config.dtype if settings.dtype == "auto" else settings.dtype
         page_bytes = KVLayout.of(config, settings.page_size, 4 if dtype == "float32" else 2).page_bytes
-        sizes = [
-            (page_bytes, -(-tokens // settings.page_size)) for tokens in settings.prompt_tokens or [1024]
-        ]
-    elif settings.prompt_tokens:
+        sizes = [(page_bytes, -(-tokens // settings.page_size)) for tokens in settings.prompt_tokens]
+    elif "prompt_tokens" in given:
         raise UserError("--prompt-tokens needs --model.")
     else:
-        swept = product(
-            settings.page_bytes or [64 * KIB, 360 * KIB, 2 * MIB], settings.total_bytes or [8 * MIB, 64 * MIB]
-        )
+        swept = product(settings.page_bytes, settings.total_bytes)
         sizes = [(page_bytes, -(-total // page_bytes)) for page_bytes, total in swept]
-    concurrency = settings.concurrency or ([1] if settings.model else [1, 4])
+    concurrency = given.get("concurrency", [1] if settings.model else settings.concurrency)
     cases = [Case(*size, at_once) for size, at_once in product(sizes, concurrency)]
     if (most := max(case.pages * case.concurrency for case in cases)) > MAX_PAGES:
         raise UserError(f"a case has {most} pages, and the limit is {MAX_PAGES}. Use larger pages, or fewer.")
     return cases
 
 
-def _run(settings: BenchSettings, side: Side, backend: str, cases: list[Case]) -> Iterator[Result]:
+def _run(settings: TransferSettings, side: Side, backend: str, cases: list[Case]) -> Iterator[Result]:
     try:
         with _dial(settings.connect) if settings.connect else local_source(side) as connection:
             reader = Reader(connection, side, backend, max(case.size for case in cases))

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from common import discovery
 from common.errors import UserError
 from common.etcd import EtcdRefusal
+from common.flags import Given
 from common.host.cores import usable_cores
 from common.settings import Settings
 from common.telemetry.logs import redact
@@ -34,7 +36,7 @@ class Finding(NamedTuple):
     serious: bool = False  # it spoils something that this machine has; else it is only an absence
 
 
-def examine(settings: Settings) -> None:
+def examine(given: Given) -> None:
     logging.disable(logging.WARNING)  # the findings say it all
     cards, gpus = hardware.list_cards(), torch.cuda.device_count() if torch.cuda.is_available() else 0
     problems = 0
@@ -44,7 +46,7 @@ def examine(settings: Settings) -> None:
         rdma(cards, gpus),
         memory(cards),
         backends(gpus),
-        etcd_endpoints(settings),
+        etcd_endpoints(msgspec.convert(given, Settings)),
     ):
         for finding in check:
             verdict = "PROBLEM" if finding.serious else "note" if finding.cure else "ok"

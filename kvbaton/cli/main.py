@@ -7,21 +7,15 @@ import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-import msgspec
-
-from common.errors import UserError
-from common.flags import OneOf
-from common.host import network
-from common.settings import BalancerSettings, Settings, WorkerSettings
+from common.flags import Flag, Several, flags_of, switch
 from common.telemetry import logs
-from kvbaton.cli import commands as flags
+from kvbaton.cli.commands import COMMANDS, GROUPS, describe
 from kvbaton.launch import process
+from kvbaton.launch.flags import RoleSettings
 
-GROUPS = {"bench": "run a benchmark"}
 FLAG_NAME = re.compile(r"(--?[a-z][a-z_-]{0,60})(=| |$)")
-STRAY_WORD = re.compile(
-    r"(invalid choice|ignored explicit argument):? .*?(?= \(choose from |$)"
-)  # argparse's
+# In argparse's messages.
+STRAY_WORD = re.compile(r"(invalid choice|ignored explicit argument):? .*?(?= \(choose from |$)")
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,9 +30,24 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unrecognized arguments: {' '.join(names)}")
         return given
 
+    def format_help(self) -> str:
+        for action in self._actions:
+            action.help = action.help and describe(action.help)
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         message = logs.redact(STRAY_WORD.sub(r"\1", message))
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
+
+
+class Extend(argparse.Action):
+    """Reads all the words after a flag together, as they would be read from the environment."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, words: Any, __: Any = None) -> None:
+        try:
+            setattr(namespace, self.dest, getattr(namespace, self.dest, []) + self.const(" ".join(words)))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
 
 
 class ShowVersion(argparse.Action):
@@ -47,90 +56,46 @@ class ShowVersion(argparse.Action):
         parser.exit()
 
 
+def add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
+    options: dict[str, Any] = {"type": flag.parse, "metavar": getattr(flag.parse, "metavar", None)}
+    if flag.parse is switch:
+        options = {"action": "store_true"}
+    elif isinstance(flag.parse, Several):
+        options = {"action": Extend, "nargs": "+", "const": flag.parse, "metavar": flag.parse.metavar}
+    text = flag.description.replace("%", "%%")
+    parser.add_argument(*flag.spellings, default=argparse.SUPPRESS, help=text, **options)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser("kvbaton", description="Serve a language model from a prefill fleet and a decode fleet.")
     parser.add_argument("--version", action=ShowVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     epilog = "Each flag can also be set in the environment: --log-level is KVBATON_LOG_LEVEL."
     groups = {"": commands}
-    for name, (summary, command_flags, defaults) in flags.COMMANDS.items():
+    for name, command in COMMANDS.items():
         group, _, word = name.rpartition(" ")
         if group not in groups:
             groups[group] = commands.add_parser(group, help=GROUPS[group]).add_subparsers(required=True)
         # No abbreviations: a flag added later would break the scripts that used one.
-        command = groups[group].add_parser(
-            word, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        subparser = groups[group].add_parser(
+            word, help=command.summary, description=command.summary, epilog=epilog, allow_abbrev=False
         )
-        command.set_defaults(command=name)
-        for flag in command_flags:
-            flags.add_flag(command, flag, defaults)
+        subparser.set_defaults(command=name)
+        for flag in command.flags.values():
+            add_flag(subparser, flag)
     return parser
 
 
 def with_command(arguments: list[str]) -> list[str]:
     """SGLang's launcher has no command, and is told its role by a flag."""
-    finder = Parser("kvbaton", add_help=False, allow_abbrev=False)
-    finder.add_argument(
-        "--disaggregation-mode",
-        type=OneOf("prefill", "decode"),
-        default=os.environ.get("KVBATON_DISAGGREGATION_MODE") or None,
-    )
     if arguments and (not arguments[0].startswith("-") or arguments[0] in ("-h", "--help", "--version")):
         return arguments
+    [flag], finder = flags_of(RoleSettings).values(), Parser("kvbaton", add_help=False, allow_abbrev=False)
+    finder.add_argument(*flag.spellings, type=flag.parse, default=os.environ.get(flag.variables[0]) or None)
     mode = finder.parse_known_args(arguments)[0].disaggregation_mode
     return [mode, *arguments] if mode else arguments
 
 
 def main() -> None:
-    given = build_parser().parse_args(with_command(sys.argv[1:]))
-    process.run(
-        given.command, lambda: dispatch(given.command, flags.resolve(flags.COMMANDS[given.command][1], given))
-    )
-
-
-def dispatch(command: str, values: dict[str, Any]) -> None:
-    # Each command imports only what it needs: `lb` and `status` must not load torch.
-    if command == "status":
-        from kvbaton.launch.status import show_status
-
-        show_status(
-            values["url"],
-            values.get("admin_key") or values.get("api_key"),
-            watch=values["watch"],
-            as_json=values["json"],
-        )
-    elif command == "plan":
-        from kvbaton.plan.command import plan
-
-        plan(values)
-    elif command == "doctor":
-        from kvbaton.cli.doctor import examine
-
-        examine(msgspec.convert(values, Settings))
-    elif command == "bench transfer":
-        from kvbaton.bench.transfer import BenchSettings, bench_transfer
-
-        bench_transfer(msgspec.convert(values, BenchSettings))
-    elif command == "bench serve":
-        from kvbaton.bench.serve.command import bench_serve
-
-        bench_serve(values)
-    elif command == "up":
-        from kvbaton.launch.up import run_cluster
-
-        worker = msgspec.convert(values, WorkerSettings)
-        fleet = [
-            (role, msgspec.structs.replace(worker, tp=values.get(f"{role}_tp", worker.tp)))
-            for role in ("prefill", "decode")
-            for _ in range(values.pop(role))
-        ]
-        run_cluster(fleet, msgspec.convert(values, BalancerSettings))
-    else:
-        settings = msgspec.convert(values, BalancerSettings if command == "lb" else WorkerSettings)
-        if (mode := values.get("disaggregation_mode", command)) != command:
-            raise UserError(f"--disaggregation-mode {mode} contradicts the command. Run `kvbaton {mode}`.")
-        if command != "lb" and "model" not in values:
-            raise UserError("a worker needs a model. Give --model a name on the hub, or a folder.")
-        from kvbaton.launch.serve import serve
-
-        serve(command, settings, network.listen(settings.host, settings.port, "--port"))
+    line = build_parser().parse_args(with_command(sys.argv[1:]))
+    process.run(line.command, lambda: COMMANDS[line.command].run(line))

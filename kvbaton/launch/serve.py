@@ -6,8 +6,14 @@ import gc
 import resource
 import socket
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
+import msgspec
+
+from common.errors import UserError
+from common.flags import Given
+from common.host import network
 from common.messages import RoleName
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.telemetry import logs
@@ -18,6 +24,18 @@ OPEN_FILES = 65536
 def collect_seldom() -> None:
     """A step makes a few objects for each stream, and by default 700 new ones start a collection."""
     gc.set_threshold(50_000)
+
+
+def run_server(command: str, given: Given) -> None:
+    if (mode := given.get("disaggregation_mode", command)) != command:
+        raise UserError(f"--disaggregation-mode {mode} contradicts the command. Run `kvbaton {mode}`.")
+    if command != "lb" and "model" not in given:
+        raise UserError("a worker needs a model. Give --model a name on the hub, or a folder.")
+    settings: Any = msgspec.convert(given, BalancerSettings if command == "lb" else WorkerSettings)
+    serve(command, settings, network.listen(settings.host, settings.port, "--port"))
+
+
+run_prefill, run_decode, run_lb = (partial(run_server, command) for command in ("prefill", "decode", "lb"))
 
 
 def serve(command: str, settings: Settings, http: socket.socket | None, rank: int | None = None) -> None:

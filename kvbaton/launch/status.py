@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import httpx
+import msgspec
 from rich.console import Console, Group
 from rich.filesize import decimal
 from rich.live import Live
@@ -12,7 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from common.errors import UserError
+from common.flags import Given
 from common.telemetry.logs import redact
+from kvbaton.launch.flags import StatusSettings
 
 REFRESH_S = 1.0
 COLUMNS = {
@@ -34,9 +37,11 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-def show_status(url: str, key: str | None, *, watch: bool, as_json: bool) -> None:
+def show_status(given: Given) -> None:
+    settings = msgspec.convert(given, StatusSettings)
+    url, key, watch = settings.url, settings.admin_key or settings.api_key, settings.watch
     cluster = _fetch(url, key)
-    if as_json:
+    if settings.json:
         print(json.dumps(cluster, indent=None if watch else 2), flush=True)
         while watch:
             time.sleep(REFRESH_S)

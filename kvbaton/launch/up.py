@@ -13,10 +13,12 @@ import time
 from functools import partial
 
 import httpx
+from msgspec import convert
 from msgspec.structs import replace
 
 from common import discovery
 from common.errors import UserError
+from common.flags import Given
 from common.host import network
 from common.host.cores import usable_cores
 from common.settings import BalancerSettings, Settings, WorkerSettings
@@ -24,6 +26,7 @@ from common.tasks import StopSignals, race
 from common.telemetry import logs
 from engine.models.checkpoint.download import download_model
 from kvbaton.launch import node, process, shares
+from kvbaton.launch.flags import FleetSettings
 from kvbaton.launch.status import bearer
 
 log = logging.getLogger(__name__)
@@ -35,23 +38,24 @@ HEALTHY_S = 30.0  # a child that lived this long starts its back-off anew
 Fleet = list[tuple[str, WorkerSettings]]  # each worker's role and settings
 
 
-def run_cluster(fleet: Fleet, balancer: BalancerSettings) -> None:
+def run_cluster(given: Given) -> None:
+    shape, worker = convert(given, FleetSettings), convert(given, WorkerSettings)
+    balancer = convert(given | {"prefill": (), "decode": ()}, BalancerSettings)  # here those two are counts
     logs.configure(balancer.log_level, balancer.log_format)
-    if balancer.disaggregate == "always" and "prefill" not in dict(fleet):
+    if balancer.disaggregate == "always" and not shape.prefill:
         raise UserError("--disaggregate always needs a prefill worker. Raise --prefill.")
     listener = network.listen(balancer.host, balancer.port, "--port")
     asyncio.run(discovery.check_etcd(balancer))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception would wait for the file being downloaded
     if not balancer.etcd:
         # --host is for clients. Nothing outside this machine has a way to find these workers.
-        fleet = [
-            (role, replace(worker, host=network.LOOPBACK, advertise_host=None)) for role, worker in fleet
-        ]
+        worker = replace(worker, host=network.LOOPBACK, advertise_host=None)
     # With etcd, processes that others start must be able to join, so the secret is the operator's to give.
     if not (balancer.cluster_secret or balancer.no_cluster_secret or balancer.etcd):
         secret = secrets.token_hex(32)
-        balancer = replace(balancer, cluster_secret=secret)
-        fleet = [(role, replace(worker, cluster_secret=secret)) for role, worker in fleet]
+        balancer, worker = replace(balancer, cluster_secret=secret), replace(worker, cluster_secret=secret)
+    fleet: Fleet = [("prefill", replace(worker, tp=shape.prefill_tp or worker.tp))] * shape.prefill
+    fleet += [("decode", replace(worker, tp=shape.decode_tp or worker.tp))] * shape.decode
     for worker in dict(fleet).values():
         node.check(worker)
     folder, model = str(download_model(worker)[0]), worker.served_model_name or worker.model

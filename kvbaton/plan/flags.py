@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from common.flags import Flag, OneOf, between, duration, positive, ranks, switch
-from common.settings import BalancerSettings
+from msgspec import Struct
+
+from common.flags import OneOf, between, flag, positive, ranks, same_as
+from common.settings import EngineSettings, FrontendSettings
 
 MAX_WORKERS = 1024  # in one fleet
 MAX_REQUESTS = 1_000_000
@@ -24,26 +26,26 @@ GPUS = {
 }
 
 
-_SERVED = BalancerSettings()
-PLAN = [
-    Flag("--trace", str, "the workload: a Mooncake, Azure or BurstGPT trace"),
-    Flag("--rate", positive, "mean requests a second; a trace is sped up or slowed down to it"),
-    Flag("--input-tokens", between(1, MAX_LENGTH), "with no trace: each prompt's length"),
-    Flag("--output-tokens", between(1, MAX_LENGTH), "with no trace: each answer's length"),
-    Flag("--requests", between(1, MAX_REQUESTS), "how many to replay (default: a whole trace, or 5 minutes)"),
-    Flag("--ttft-slo", duration, "the target for a first token, in seconds", _SERVED.ttft_slo),
-    Flag("--itl-slo", duration, "the target for the longest pause in a stream, in seconds", _SERVED.itl_slo),
-    Flag("--profile", str, "a file saved from a load balancer's /profile"),
-    Flag("--model --model-path", str, "with no profile: a name on the Hugging Face hub, or a folder"),
-    Flag("--revision", str, "a branch, tag or commit on the hub"),
-    Flag("--gpu", OneOf(*GPUS), "with --model: the card, whose published figures give an estimate"),
-    Flag("--gpu-tflops", positive, "for another card: its dense bfloat16 TFLOPS"),
-    Flag("--gpu-bandwidth", positive, "its memory's GB/s"),
-    Flag("--gpu-memory", positive, "its memory's GB"),
-    Flag("--link-bandwidth", positive, "with --model: the GB/s at which one GPU pulls KV (default: 40)"),
-    Flag("--tp --tp-size", ranks, "with --model: GPUs in a worker (default: 1)"),
-    Flag("--prefill", between(0, MAX_WORKERS), "judge a fleet with this many prefill workers (default: 0)"),
-    Flag("--decode", between(1, MAX_WORKERS), "and this many decode workers, and find its highest rate"),
-    Flag("--json", switch, "print the plan as JSON", False),
-    Flag("--plot", str, "draw the fleets' latencies into this .png, .svg or .pdf file"),
-]
+class PlanSettings(Struct, frozen=True, kw_only=True):
+    trace: str | None = flag(None, "the workload: a Mooncake, Azure or BurstGPT trace")
+    rate: float | None = flag(None, "mean requests a second; a trace is sped up or slowed to it", positive)
+    input_tokens: int | None = flag(None, "with no trace: each prompt's length", between(1, MAX_LENGTH))
+    output_tokens: int | None = flag(None, "with no trace: each answer's length", between(1, MAX_LENGTH))
+    requests: int | None = flag(
+        None, "how many to replay (default: a whole trace, or 5 minutes' worth)", between(1, MAX_REQUESTS)
+    )
+    ttft_slo: float = same_as(FrontendSettings, "ttft_slo")
+    itl_slo: float = same_as(FrontendSettings, "itl_slo")
+    profile: str | None = flag(None, "a file saved from a load balancer's /profile")
+    model: str | None = flag(None, "with no profile: a name on the hub, or a folder", also="--model-path")
+    revision: str | None = same_as(EngineSettings, "revision")
+    gpu: str | None = flag(None, "with --model: the card whose published figures to use", OneOf(tuple(GPUS)))
+    gpu_tflops: float | None = flag(None, "for another card: its dense bfloat16 TFLOPS", positive)
+    gpu_bandwidth: float | None = flag(None, "its memory's GB/s", positive)
+    gpu_memory: float | None = flag(None, "its memory's GB", positive)
+    link_bandwidth: float = flag(40.0, "with --model: the GB/s at which one GPU pulls KV", positive)
+    tp: int = flag(1, "with --model: GPUs in a worker", ranks, "--tp-size")
+    prefill: int = flag(0, "with --decode: the prefill workers of that fleet", between(0, MAX_WORKERS))
+    decode: int | None = flag(None, "judge a fleet of this many decode workers", between(1, MAX_WORKERS))
+    json: bool = flag(False, "print the plan as JSON")
+    plot: str | None = flag(None, "draw the fleets' latencies into this .png, .svg or .pdf file")

@@ -29,7 +29,7 @@ def test_settings_are_flags_and_fit_their_pods(overlay):
         [container] = pod["containers"]
         settings = settings_of(objects, container)
         given = {*settings, *(each["name"] for each in container["env"])}
-        known = {variable for flag in COMMANDS[command][1] for variable in flag.variables}
+        known = {variable for flag in COMMANDS[command].flags.values() for variable in flag.variables}
         assert {each for each in given if each.startswith("KVBATON_")} <= known
         assert pod["enableServiceLinks"] is False
         assert pod["terminationGracePeriodSeconds"] >= float(settings["KVBATON_DRAIN_TIMEOUT"]) + 10

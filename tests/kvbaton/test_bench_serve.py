@@ -10,9 +10,7 @@ import pytest
 
 from common import hub
 from common.errors import UserError
-from kvbaton.bench.flags import BENCH_SERVE
-from kvbaton.bench.serve.command import bench_serve
-from kvbaton.cli import commands as flags
+from kvbaton.cli.commands import COMMANDS
 from kvbaton.cli.main import build_parser
 from tests.support.processes import KVBATON, Server, free_port
 
@@ -28,7 +26,7 @@ TINY = {
 
 
 def bench(*words):
-    bench_serve(flags.resolve(BENCH_SERVE, build_parser().parse_args(["bench", "serve", *map(str, words)])))
+    COMMANDS["bench serve"].run(build_parser().parse_args(["bench", "serve", *map(str, words)]))
 
 
 @pytest.fixture(scope="module")
@@ -163,8 +161,3 @@ def test_a_bad_value_is_named(line, capsys):
     with pytest.raises(SystemExit, match="2"):
         bench(*line.split())
     assert f"{line.split()[0]}: {line.split()[1]!r} is not" in capsys.readouterr().err
-
-
-def test_the_manual_has_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/guides/benchmarking.md").read_text()
-    assert {flag.spellings for flag in BENCH_SERVE} <= set(re.findall(r"--[a-z-]+", manual))

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from common.flags import byte_count
+from kvbaton.bench.flags import byte_count
 from kvtransfer import Transport
 from kvtransfer.bench.reader import Case, Reader, local_source
 from kvtransfer.bench.session import Side

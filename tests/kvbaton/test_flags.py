@@ -1,19 +1,23 @@
+import pkgutil
 import re
-from pathlib import Path
+import subprocess
+import sys
 
 import msgspec
 import pytest
 
 from common.errors import UserError
-from common.settings import BalancerSettings, WorkerSettings
-from kvbaton.cli import commands as flags
+from common.flags import flags_of
+from kvbaton.cli.commands import COMMANDS
 from kvbaton.cli.main import build_parser
 from kvbaton.launch.shares import Share, divide
+from kvtransfer import registry
+from tests.kvbaton import settings_page
 
 
 def resolved(line):
     given = build_parser().parse_args(line.split())
-    return flags.resolve(flags.COMMANDS[given.command][1], given)
+    return COMMANDS[given.command].resolve(given)
 
 
 @pytest.mark.parametrize(
@@ -153,22 +157,34 @@ def test_a_bad_flag_is_named_in_one_line(line, capsys):
     assert message.count("\n") == 1
 
 
-@pytest.mark.parametrize(("command", "kind"), [("decode", WorkerSettings), ("lb", BalancerSettings)])
-def test_flags_and_settings_agree(command, kind):
-    listed = [flag for flag in flags.COMMANDS[command][1] if flag.field != "disaggregation_mode"]
-    assert {flag.field for flag in listed} == set(kind.__struct_fields__)
-    for flag in listed:
-        for choice in getattr(flag.parse, "choices", ()):
-            assert getattr(msgspec.convert({flag.field: choice}, kind), flag.field) == choice
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_exists_and_its_defaults_and_choices_fit_their_fields(name):
+    command = COMMANDS[name]
+    assert callable(pkgutil.resolve_name(f"kvbaton.{command.function}"))
+    for kind in command.settings:
+        assert msgspec.json.decode(msgspec.json.encode(kind()), type=kind) == kind()
+        for field, flag in flags_of(kind).items():
+            for choice in getattr(flag.parse, "choices", ()):
+                assert getattr(msgspec.convert({field: flag.parse(choice.upper())}, kind), field) == choice
 
 
-def test_the_manual_has_every_flag():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
-    documented = set(re.findall(r"--[a-z-]+", manual))
-    offered = {
-        name for _, listed, _ in flags.COMMANDS.values() for flag in listed for name in flag.spellings.split()
-    }
-    assert offered <= documented
+def test_help_has_aliases_defaults_and_transports(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        resolved("decode --help")
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--context-length" in shown
+    assert "tokens in a page of KV (default: 16)" in shown
+    assert ", ".join(registry.BUILT_IN) in shown
+
+
+def test_reading_a_command_line_loads_nothing_heavy():
+    script = "import sys; from kvbaton.cli.main import build_parser; build_parser(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "numpy", "fastapi", "httpx"} & set(loaded)
+
+
+def test_the_page_of_settings_is_up_to_date():
+    assert settings_page.PATH.read_text() == settings_page.render(), "run `make docs`, and commit the page"
 
 
 def test_cores_and_gpus_are_divided():

@@ -3,14 +3,14 @@
 import resource
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from common.errors import UserError
-from kvbaton.bench.flags import DEFAULT_URL, MAX_IN_FLIGHT
+from common.flags import Given
+from kvbaton.bench.flags import MAX_IN_FLIGHT, ServeSettings
 from kvbaton.bench.serve import table, workloads
 from kvbaton.bench.serve.client import Client
 from kvbaton.bench.serve.load import Load, warm_up
@@ -23,49 +23,50 @@ NEEDS = {"trace_scale": "trace", "prefixes": "prefix_tokens"}
 NOT_SAVED = "url", "api_key", "model", "label", "json", "compare", "plot"
 
 
-def bench_serve(values: dict[str, Any]) -> None:
-    _check(values)
-    saved = [read_report(Path(name)) for name in values.get("compare", ())]
-    measured = [] if saved and "url" not in values else [_measure(values)]
-    if values["json"]:
+def bench_serve(given: Given) -> None:
+    settings = msgspec.convert(given, ServeSettings)
+    _check(settings, given)
+    saved = [read_report(Path(name)) for name in settings.compare]
+    measured = [] if saved and "url" not in given else [_measure(settings, given)]
+    if settings.json:
         print(msgspec.json.format(msgspec.json.encode(measured[0])).decode())
     else:
         for report in saved + measured:
             table.show(report)
-    if "plot" in values:
+    if settings.plot:
         from kvbaton.bench.serve.plot import plot
 
-        plot(saved + measured, values["plot"])
+        plot(saved + measured, settings.plot)
     for report in measured:
         if all(run.failed == run.requests for run in report.runs):
             raise UserError(f"every request failed, as with: {next(iter(report.runs[0].errors))}")
 
 
-def _check(values: dict[str, Any]) -> None:
+def _check(settings: ServeSettings, given: Given) -> None:
     def flag(name: str) -> str:
         return "--" + name.replace("_", "-")
 
     for source, others in CONFLICTS.items():
-        if source in values and (other := next((name for name in others if name in values), None)):
+        if source in given and (other := next((name for name in others if name in given), None)):
             raise UserError(f"{flag(source)} decides what is sent. Leave out {flag(other)}.")
     for name, needed in NEEDS.items():
-        if name in values and needed not in values:
+        if name in given and needed not in given:
             raise UserError(f"{flag(name)} needs {flag(needed)}.")
-    if values["json"] and "compare" in values and "url" not in values:
+    if settings.json and settings.compare and "url" not in given:
         raise UserError("--json prints a new measurement. Give --url, or leave out --json.")
-    if "plot" in values:
-        check_plot(values["plot"])
+    if settings.plot is not None:
+        check_plot(settings.plot)
 
 
-def _measure(values: dict[str, Any]) -> Report:
-    workload, slo = _workload(values), Slo(values.get("ttft_slo"), values.get("itl_slo"))
+def _measure(settings: ServeSettings, given: Given) -> Report:
+    workload, slo = _workload(settings), Slo(settings.ttft_slo, settings.itl_slo)
     client = Client(
-        values.get("url", DEFAULT_URL),
-        model=values.get("model"),
-        api_key=values.get("api_key"),
-        chat=values.get("endpoint", "chat" if "turns" in values else "completions") == "chat",
-        extra_body=values.get("extra_body"),
-        timeout=values["timeout"],
+        settings.url,
+        model=settings.model,
+        api_key=settings.api_key,
+        chat=given.get("endpoint", "chat" if "turns" in given else settings.endpoint) == "chat",
+        extra_body=settings.extra_body,
+        timeout=settings.timeout,
     )
     _allow_connections()
     warm_up(client)
@@ -79,33 +80,32 @@ def _measure(values: dict[str, Any]) -> Report:
         def advance(title: str, ended: int) -> None:
             progress.update(task, description=title, completed=ended)
 
-        runs = list(_runs(Load(client, workload, slo, advance), values))
+        runs = list(_runs(Load(client, workload, slo, advance), settings))
+    recorded = given | {"timeout": settings.timeout}
     return Report(
-        label=values.get("label", client.address),
+        label=given.get("label", client.address),
         model=client.model,
-        settings={name: value for name, value in values.items() if name not in NOT_SAVED},
+        settings={name: value for name, value in recorded.items() if name not in NOT_SAVED},
         slo=slo,
         goodput=goodput(runs),
         runs=runs,
     )
 
 
-def _workload(values: dict[str, Any]) -> workloads.Workload:
-    requests, seed = values.get("requests"), values.get("seed", 0)
-    outputs = values.get("output_tokens", [(64, 64)])
-    if "trace" in values:
-        return workloads.from_trace(Path(values["trace"]), requests, values.get("trace_scale", 1))
-    if "prompts" in values:
-        return workloads.from_prompts(Path(values["prompts"]), requests, outputs, seed)
-    shape = {name: values[name] for name in ("prefix_tokens", "prefixes", "turns") if name in values}
-    inputs = values.get("input_tokens", [(128, 128)])
-    return workloads.made_up(requests or 100, inputs, outputs, seed=seed, **shape)
+def _workload(settings: ServeSettings) -> workloads.Workload:
+    requests, outputs, seed = settings.requests, settings.output_tokens, settings.seed
+    if settings.trace is not None:
+        return workloads.from_trace(Path(settings.trace), requests, settings.trace_scale)
+    if settings.prompts is not None:
+        return workloads.from_prompts(Path(settings.prompts), requests, outputs, seed)
+    shape = {"prefix_tokens": settings.prefix_tokens, "prefixes": settings.prefixes, "turns": settings.turns}
+    return workloads.made_up(requests or 100, settings.input_tokens, outputs, seed=seed, **shape)
 
 
-def _runs(load: Load, values: dict[str, Any]) -> Iterator[Run]:
-    if "rate" in values or "concurrency" in values:
-        yield from map(load.in_a_loop, values.get("concurrency", ()))
-        yield from map(load.at_rate, values.get("rate", ()))
+def _runs(load: Load, settings: ServeSettings) -> Iterator[Run]:
+    if settings.rate or settings.concurrency:
+        yield from map(load.in_a_loop, settings.concurrency)
+        yield from map(load.at_rate, settings.rate)
     elif load.slo:
         yield from load.find_goodput()
     elif load.workload.recorded_rate:

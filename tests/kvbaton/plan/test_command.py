@@ -4,9 +4,7 @@ import msgspec
 import pytest
 
 from common.errors import UserError
-from kvbaton.cli import commands as flags
 from kvbaton.cli import main as cli
-from kvbaton.plan.flags import PLAN
 from kvbaton.plan.profiles import model_sizes
 from tests.kvbaton.plan.test_replay import PROFILE
 from tests.support.published import LLAMA_8B, MIXTRAL_8X7B
@@ -30,7 +28,7 @@ def plan(tmp_path, monkeypatch, capsys):
 
     def run(*arguments):
         given = cli.build_parser().parse_args(["plan", *map(str, arguments)])
-        cli.dispatch("plan", flags.resolve(PLAN, given))
+        cli.COMMANDS["plan"].run(given)
         printed = capsys.readouterr()
         assert "replaying" in printed.err
         return json.loads(printed.out) if "--json" in arguments else printed.out

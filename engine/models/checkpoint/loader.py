@@ -23,7 +23,7 @@ class Projection:
     weight: Any  # in the form that the kernel set packed it
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         out = self.kernels.linear(x, self.weight, x.dtype)
         return out if self.bias is None else out.add_(self.bias)
 

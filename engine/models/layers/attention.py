@@ -1,13 +1,13 @@
-"""The two kinds of attention. Each returns this rank's part of a sum over the ranks."""
+"""The two kinds of attention. Each rank attends with its share of the heads."""
 
 import torch
 from torch import Tensor
 
-from engine.kernels.batch import Batch
 from engine.kernels.matrix import Matrix
 from engine.models.checkpoint.loader import Projection, WeightLoader
 from engine.models.config import Latent
 from engine.models.layers import rope
+from engine.models.layers.context import ForwardContext
 from engine.models.layers.kv_scales import KVScales
 
 LATENT_EPSILON = 1e-6  # DeepSeek's inner norms do not follow rms_norm_eps
@@ -16,15 +16,13 @@ LATENT_EPSILON = 1e-6  # DeepSeek's inner norms do not follow rms_norm_eps
 class CachedAttention:
     """One layer's call of the attention kernel.
 
-    With scales, keys and values are divided by them on their way to the cache. Queries and results are
+    With KV scales, keys and values are divided by them on their way to the cache. Queries and results are
     multiplied by them, which undoes that, so no kernel needs to know of scales.
     """
 
-    def __init__(
-        self, loader: WeightLoader, layer: int, softmax_scale: float, scales: KVScales | None
-    ) -> None:
+    def __init__(self, loader: WeightLoader, layer: int, scale: float, scales: KVScales | None) -> None:
         config = loader.config
-        self._kernels, self._layer, self._softmax_scale = loader.kernels, layer, softmax_scale
+        self._kernels, self._layer, self._scale = loader.kernels, layer, scale
         self._window = config.windows[layer] if config.windows else 0
         self._factors = None
         if scales:
@@ -36,11 +34,11 @@ class CachedAttention:
             after = values.repeat_interleave(group, 0)
             self._factors = before.flatten().to(loader.device), after.flatten().to(loader.device)
 
-    def __call__(self, qkv: Tensor, rotation: Tensor, pool: Tensor, batch: Batch) -> Tensor:
+    def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:
         if self._factors:
             qkv.mul_(self._factors[0])
         out = self._kernels.attention(
-            qkv, rotation, pool, self._layer, batch, self._softmax_scale, self._window
+            qkv, context.rotation, context.pool, self._layer, context.batch, self._scale, self._window
         )
         return out.mul_(self._factors[1]) if self._factors else out
 
@@ -54,22 +52,15 @@ class GroupedAttention:
         self._out = loader.projection(prefix, "o_proj")
         self._norms = None
         if config.qk_norm:
-            heads = {
-                "q": config.num_attention_heads // ranks,
-                "k": max(1, config.num_key_value_heads // ranks),
-            }
-            self._norms = torch.cat(
-                [
-                    loader.vector(f"{prefix}.{kind}_norm.weight").expand(count, -1)
-                    for kind, count in heads.items()
-                ]
-            )
+            query, key = (loader.vector(f"{prefix}.{kind}_norm.weight") for kind in "qk")
+            heads, kv_heads = config.num_attention_heads // ranks, max(1, config.num_key_value_heads // ranks)
+            self._norms = torch.stack([query] * heads + [key] * kv_heads)
 
-    def __call__(self, x: Tensor, rotation: Tensor, pool: Tensor, batch: Batch) -> Tensor:
-        qkv = self._qkv(x)
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        qkv = self._qkv.forward(x)
         if self._norms is not None:
             self._kernels.norm_heads(qkv, self._norms, self._epsilon)
-        return self._out(self._attend(qkv, rotation, pool, batch))
+        return context.group.sum(self._out.forward(self._attend.forward(qkv, context)))
 
 
 class LatentAttention:
@@ -93,10 +84,8 @@ class LatentAttention:
         self._out = loader.projection(prefix, "o_proj")
 
         pairing = rope.pairing(rotated, interleaved=latent.rope_interleave).to(loader.device)
-        rows, name = (
-            torch.cat([torch.arange(rank).to(pairing), rank + pairing]),
-            f"{prefix}.kv_a_proj_with_mqa",
-        )
+        rows = torch.cat([torch.arange(rank).to(pairing), rank + pairing])
+        name = f"{prefix}.kv_a_proj_with_mqa"
         bias = loader.vector(f"{name}.bias")[rows] if loader.config.qkv_bias else None
         self._key = Projection(kernels, kernels.pack(loader.matrix(f"{name}.weight").at(rows)), bias)
         self._key_norm = loader.vector(f"{prefix}.kv_a_layernorm.weight")[None]
@@ -105,18 +94,18 @@ class LatentAttention:
         keys, values = heads.view(-1, plain + latent.v_head_dim, rank).split([plain, latent.v_head_dim], 1)
         absorb = keys.new_zeros(len(keys), rank + rotated, plain + rotated)
         absorb[:, :rank, :plain] = keys.mT
-        absorb[:, torch.arange(rank, rank + rotated).to(pairing), plain + pairing] = (
-            1  # passes the end through
-        )
+        # The rotated end passes through.
+        absorb[:, torch.arange(rank, rank + rotated).to(pairing), plain + pairing] = 1
         self._absorb = Projection(kernels, kernels.pack(Matrix(absorb)))
         self._values = Projection(kernels, kernels.pack(Matrix(values.contiguous())))
 
-    def __call__(self, x: Tensor, rotation: Tensor, pool: Tensor, batch: Batch) -> Tensor:
-        key = self._key(x)
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        key = self._key.forward(x)
         self._kernels.norm_heads(key, self._key_norm, LATENT_EPSILON)
         if self._narrow_query:
             project, norm = self._narrow_query
-            x = project(x)
+            x = project.forward(x)
             self._kernels.norm_heads(x, norm, LATENT_EPSILON)
-        heads = torch.cat([self._absorb(self._query(x)), key], 1)
-        return self._out(self._values(self._attend(heads, rotation, pool, batch)))
+        heads = torch.cat([self._absorb.forward(self._query.forward(x)), key], 1)
+        values = self._values.forward(self._attend.forward(heads, context))
+        return context.group.sum(self._out.forward(values))

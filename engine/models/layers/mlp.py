@@ -1,4 +1,4 @@
-"""The dense MLP and the mixture of experts. Each returns this rank's part of a sum over the ranks."""
+"""The dense MLP and the mixture of experts. Each rank has a slice of the inner width."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from engine.kernels.matrix import Matrix
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.config import Experts
+from engine.models.layers.context import ForwardContext
 
 
 class Mlp:
@@ -14,8 +15,12 @@ class Mlp:
         self._gate_up = loader.projection(prefix, "gate_proj", "up_proj")
         self._down = loader.projection(prefix, "down_proj")
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.silu_mul(self._gate_up(x)))
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return context.group.sum(self.partial(x))
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum."""
+        return self._down.forward(self._kernels.silu_mul(self._gate_up.forward(x)))
 
 
 class Mixture:
@@ -33,10 +38,10 @@ class Mixture:
         self._down = loader.stack(f"{prefix}.experts", experts.num_experts, down)
         self._shared = Mlp(loader, f"{prefix}.shared_experts") if experts.n_shared_experts else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         chosen, shares = self._route(self._kernels.linear(x, self._router, torch.float32))
         out = self._kernels.experts(x, self._gate_up, self._down, chosen, shares)
-        return out.add_(self._shared(x)) if self._shared else out
+        return context.group.sum(out.add_(self._shared.partial(x)) if self._shared else out)
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         experts = self._experts

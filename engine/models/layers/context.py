@@ -1,0 +1,16 @@
+"""What a layer knows of the step that it runs in."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.kernels.batch import Batch
+from engine.parallel.group import Group
+
+
+@dataclass(slots=True)
+class ForwardContext:
+    batch: Batch
+    rotation: Tensor  # RoPE at the batch's positions
+    pool: Tensor  # this rank's KV cache, for all layers
+    group: Group  # the collectives

@@ -9,22 +9,18 @@ import msgspec
 from common.errors import UserError
 from common.hub import read_json
 from engine.models import unbuilt
-from engine.models.families import Family, families_of, require
+from engine.models.families import Count, Even, Family, Natural, Sizes, families_of
 from engine.models.fp8 import Fp8, parse_quantization
 
 ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
 # These mean the same in every family.
 COMMON = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "rope_theta",
-    "tie_word_embeddings", "logit_scale", "dtype",
+    "num_key_value_heads", "head_dim", "rms_norm_eps", "rope_theta", "tie_word_embeddings",
+    "logit_scale", "dtype",
 )  # fmt: skip
 # For these null means none, and not the default.
 NULL_IS_ZERO = ("sliding_window", "q_lora_rank", "n_shared_experts")
 
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Natural = Annotated[int, msgspec.Meta(ge=0)]
-Even = Annotated[int, msgspec.Meta(gt=0, multiple_of=2)]  # kernels read bfloat16 in pairs
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
 
@@ -61,11 +57,11 @@ class YarnScaling(msgspec.Struct, frozen=True, tag="yarn"):
 class Latent(msgspec.Struct, frozen=True):
     """Latent attention has one KV head, and the model's `head_dim` is the rotated end of a head."""
 
-    kv_lora_rank: Even = 512
-    q_lora_rank: Annotated[int, msgspec.Meta(ge=0, multiple_of=2)] = 1536  # 0 for queries in one step
-    qk_nope_head_dim: Even = 128
-    v_head_dim: Even = 128
-    rope_interleave: bool = True
+    kv_lora_rank: Even
+    q_lora_rank: Annotated[int, msgspec.Meta(ge=0, multiple_of=2)]  # 0 for queries in one step
+    qk_nope_head_dim: Even
+    v_head_dim: Even
+    rope_interleave: bool
 
 
 class Experts(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,8 +75,6 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
     sigmoid: bool = False  # DeepSeek-V3's scores, with a bias that only ranks; otherwise a softmax
     norm_topk_prob: bool = False
     routed_scaling_factor: Positive = 1.0
-    module: str = "mlp"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def __post_init__(self) -> None:
         size, rest = divmod(self.num_experts, self.n_group)
@@ -90,16 +84,7 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok is more than the experts that a token can choose from")
 
 
-class _Size(msgspec.Struct, frozen=True, kw_only=True):
-    vocab_size: Count
-    hidden_size: Even
-    intermediate_size: Even
-    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
-    num_attention_heads: Count
-    max_position_embeddings: Count
-
-
-class ModelConfig(_Size, frozen=True, kw_only=True):
+class ModelConfig(Sizes, frozen=True, kw_only=True):
     """The parts that the decoder is assembled from. Fields keep config.json's names where families agree."""
 
     num_key_value_heads: Count
@@ -117,6 +102,7 @@ class ModelConfig(_Size, frozen=True, kw_only=True):
     latent: Latent | None = None
     experts: Experts | None = None
     num_nextn_predict_layers: Natural = 0  # stored after the others, and not used
+    tensor_names: tuple[tuple[str, str], ...] = ()  # pieces of our names, each with the checkpoint's for it
     fp8: Fp8 | None = None  # how the checkpoint is stored
     quantization: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
     dtype: str = "float32"
@@ -127,6 +113,11 @@ class ModelConfig(_Size, frozen=True, kw_only=True):
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    def stored_name(self, tensor: str) -> str:
+        for ours, theirs in self.tensor_names:
+            tensor = tensor.replace(ours, theirs)
+        return tensor
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -152,34 +143,36 @@ def parse_config(raw: dict[str, Any], hf_quant_config: dict[str, Any] | None = N
     return msgspec.structs.replace(config, fp8=parse_quantization(raw, hf_quant_config))
 
 
-def _parse_as(family: Family, raw: dict[str, Any]) -> ModelConfig:
-    raw = {"max_position_embeddings": family.context} | raw
-    unbuilt.refuse(raw, unbuilt.MODEL)
-    size = msgspec.convert(raw, _Size)
+def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:
+    refused = {name: off for name, off in unbuilt.MODEL.items() if name not in kind.__struct_fields__}
+    unbuilt.refuse(raw, refused | kind.unbuilt)
+    family = msgspec.convert(raw, kind)
     # The hub's files have rope_scaling beside rope_theta; transformers 5 saves both in rope_parameters.
     published, saved = (_rope(raw.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
     rope = published or saved
     raw |= {name: rope[name] for name in ["rope_theta"] if name in rope}
     rope |= {name: raw[name] for name in ["original_max_position_embeddings"] if name in raw}
 
-    fields = {
-        "num_key_value_heads": size.num_attention_heads,
-        "head_dim": size.hidden_size // size.num_attention_heads,
+    implied = {
+        "num_key_value_heads": family.num_attention_heads,
+        "head_dim": family.hidden_size // family.num_attention_heads,
         "dtype": raw.get("torch_dtype", "float32"),
-        "rope_scaling": _scaling(rope, size),
+        "rope_scaling": _scaling(rope, family),
+        "windows": family.windows(),
     }
-    config = msgspec.convert(
-        fields | {name: raw[name] for name in COMMON if name in raw} | family.parts(raw), ModelConfig
-    )
+    common = {name: raw[name] for name in COMMON if name in raw}
+    config = msgspec.convert(implied | family.with_fields(**common) | family.parts(), ModelConfig)
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     if saved.get("rope_theta", config.rope_theta) != config.rope_theta:
         raise ValueError("rope_scaling hides the rope_theta in rope_parameters; put both in rope_parameters")
     if config.latent and isinstance(config.rope_scaling, LinearScaling | Llama3Scaling):
-        require(rope, mscale_all_dim=0)
+        unbuilt.refuse(rope, {"mscale_all_dim": unbuilt.OFF})
     if isinstance(yarn := config.rope_scaling, YarnScaling):
         # Qwen's users add YaRN to a file whose max_position_embeddings is still the original.
-        longest = max(size.max_position_embeddings, int(yarn.factor * yarn.original_max_position_embeddings))
+        longest = max(
+            config.max_position_embeddings, int(yarn.factor * yarn.original_max_position_embeddings)
+        )
         return msgspec.structs.replace(config, max_position_embeddings=longest)
     return config
 
@@ -190,7 +183,7 @@ def _rope(raw: object) -> dict[str, Any]:
     return rope
 
 
-def _scaling(rope: dict[str, Any], size: _Size) -> dict[str, Any] | None:
+def _scaling(rope: dict[str, Any], size: Sizes) -> dict[str, Any] | None:
     nested = [f"by {name}" for name, value in rope.items() if isinstance(value, dict)]
     kind = nested[0] if nested else rope.get("rope_type", rope.get("type", "default"))
     if kind not in ROPE_TYPES:

@@ -26,11 +26,7 @@ class Layer:
         self.attention_norm = loader.vector(f"{prefix}.input_layernorm.weight")
         self.attention = LatentAttention(*parts, latent) if latent else GroupedAttention(*parts)
         self.mlp_norm = loader.vector(f"{prefix}.post_attention_layernorm.weight")
-        self.mlp = (
-            Mixture(loader, f"{prefix}.{experts.module}", experts)
-            if experts
-            else Mlp(loader, f"{prefix}.mlp")
-        )
+        self.mlp = Mixture(loader, f"{prefix}.mlp", experts) if experts else Mlp(loader, f"{prefix}.mlp")
 
 
 class Decoder:

@@ -1,7 +1,7 @@
 """Settings that change a model's arithmetic in transformers, vLLM or SGLang, and that the decoder lacks.
 
 Each is listed with the values, besides null, that mean that it is off. Any other value is refused by name.
-A setting that the decoder gains leaves this file for config.py or families.py.
+A family that has one of MODEL's settings among its fields obeys it, and is spared the refusal.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ OFF, ONE = (0,), (1,)  # False equals 0
 
 MODEL: Unbuilt = {
     # Which keys a query sees.
+    "sliding_window": OFF,
     "is_causal": (True,),
     "use_bidirectional_attention": OFF,
     "is_encoder_decoder": OFF,

@@ -19,6 +19,7 @@ from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
+from engine.models.families import known_families
 from engine.models.layers.kv_scales import choose_scales
 from engine.parallel.shard import Shard
 from engine.runner.runner import Runner, allocate_pool
@@ -52,8 +53,7 @@ DEEPSEEK = EXPERTS | {
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
 }
 # By model_type, what a small model of each family needs beyond TINY to show all of its parts.
-FAMILIES = {
-    "llama": {},
+FAMILIES = {family.model_types[0]: {} for family in known_families().values()} | {
     "mistral": {"sliding_window": 20},
     "mixtral": {"num_local_experts": 4},
     "qwen2": {"rope_parameters": YARN},

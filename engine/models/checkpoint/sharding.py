@@ -8,7 +8,7 @@ ALL = slice(None)
 
 
 def part(shard: Shard, config: ModelConfig, name: str, shape: tuple[int, ...]) -> tuple[slice, slice]:
-    """That rank's rows and columns of a checkpoint's tensor."""
+    """That rank's rows and columns of a tensor. One that is not named here is whole on every rank."""
     heads = config.num_attention_heads
     match name.split(".")[-2:]:
         case ["embed_tokens" | "lm_head", _]:
@@ -19,9 +19,9 @@ def part(shard: Shard, config: ModelConfig, name: str, shape: tuple[int, ...]) -
             return shard.kv_heads(config.num_key_value_heads, config.head_dim), ALL
         case ["o_proj", "weight"]:
             return ALL, shard.share(heads, shape[1] // heads)
-        case ["gate_proj" | "up_proj" | "w1" | "w3", _]:
+        case ["gate_proj" | "up_proj", _]:
             return _inner(shard, shape[0]), ALL
-        case ["down_proj" | "w2", "weight"]:
+        case ["down_proj", "weight"]:
             return ALL, _inner(shard, shape[1])
     return ALL, ALL
 

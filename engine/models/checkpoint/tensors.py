@@ -1,4 +1,4 @@
-"""Every tensor that a model needs, by its name in a checkpoint."""
+"""Every tensor that a model needs, by its name in most checkpoints. See `ModelConfig.stored_name`."""
 
 import re
 
@@ -7,7 +7,6 @@ from engine.models.config import Experts, Latent, ModelConfig
 Shapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 STORED_ROPE = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale")
 ATTENTION_SCALES = (".q_scale", ".prob_scale", ".prob_output_scale")
@@ -27,7 +26,7 @@ def weight_shapes(config: ModelConfig) -> Shapes:
         layer: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
         layer |= _under("self_attn", attention)
         if experts := config.experts_in(index):
-            layer |= _under(experts.module, _mixture(config, experts))
+            layer |= _under("mlp", _mixture(config, experts))
         else:
             layer |= _under("mlp", _mlp(hidden, config.intermediate_size, config.mlp_bias))
         shapes |= _under(f"model.layers.{index}", layer)
@@ -56,7 +55,7 @@ def kv_scale_for(name: str) -> list[tuple[int, str]]:
 
 def is_projection(name: str) -> bool:
     """The matrices that published FP8 checkpoints round: not the vocabulary's, and not a router."""
-    return bool(re.search(r"(_proj|_proj_with_mqa|\.w\d)\.weight$", name))
+    return name.endswith(("_proj.weight", "_proj_with_mqa.weight"))
 
 
 def _attention(config: ModelConfig) -> Shapes:
@@ -96,19 +95,15 @@ def _mixture(config: ModelConfig, experts: Experts) -> Shapes:
     if experts.sigmoid:
         shapes["gate.e_score_correction_bias"] = (experts.num_experts,)
     for index in range(experts.num_experts):
-        shapes |= _under(f"experts.{index}", _mlp(hidden, inner, False, experts.projections))
+        shapes |= _under(f"experts.{index}", _mlp(hidden, inner, False))
     if experts.n_shared_experts:
         shapes |= _under("shared_experts", _mlp(hidden, inner * experts.n_shared_experts, config.mlp_bias))
     return shapes
 
 
-def _mlp(hidden: int, inner: int, bias: bool, names: tuple[str, str, str] = MLP_PROJECTIONS) -> Shapes:
-    gate, up, down = names
-    return (
-        _linear(gate, inner, hidden, bias)
-        | _linear(up, inner, hidden, bias)
-        | _linear(down, hidden, inner, bias)
-    )
+def _mlp(hidden: int, inner: int, bias: bool) -> Shapes:
+    widening = _linear("gate_proj", inner, hidden, bias) | _linear("up_proj", inner, hidden, bias)
+    return widening | _linear("down_proj", hidden, inner, bias)
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:

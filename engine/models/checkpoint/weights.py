@@ -15,15 +15,7 @@ from common.errors import UserError
 from common.hub import read_json
 from engine.kernels.matrix import FP8, ROWS_AT_ONCE, Matrix
 from engine.models import fp8
-from engine.models.checkpoint.tensors import (
-    EMBEDDING,
-    HEAD,
-    Shapes,
-    is_harmless,
-    is_projection,
-    kv_scale_for,
-    weight_shapes,
-)
+from engine.models.checkpoint import tensors
 from engine.models.config import ModelConfig
 from engine.parallel.group import ALONE, Group
 
@@ -39,7 +31,7 @@ MISMATCH = "Check that config.json belongs to these weights."
 class Weights(Protocol):
     """Tensors come whole, but may map a file: only the part that is copied out of them is read."""
 
-    shapes: Shapes
+    shapes: tensors.Shapes
 
     def vector(self, name: str) -> torch.Tensor: ...
 
@@ -58,12 +50,12 @@ class SeededWeights:
     """Random weights, the same in every process that uses the same kind of device."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        self.shapes = weight_shapes(config)
-        self._device, self._fp8 = device, config.fp8
+        self.shapes = tensors.weight_shapes(config)
+        self._device, self._config = device, config
 
     def vector(self, name: str) -> torch.Tensor:
-        shape = self.shapes[name]
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        shape, seed = self.shapes[name], zlib.crc32(self._config.stored_name(name).encode())
+        generator = torch.Generator(self._device).manual_seed(seed)
         noise = torch.randn(shape, generator=generator, device=self._device)
         return noise.mul_(0.1).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
 
@@ -72,7 +64,7 @@ class SeededWeights:
         return matrix.quantized(FP8) if self.is_fp8(name) else matrix
 
     def is_fp8(self, name: str) -> bool:
-        return self._fp8 is not None and is_projection(name)
+        return self._config.fp8 is not None and tensors.is_projection(name)
 
     def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
         return UNSCALED
@@ -105,66 +97,60 @@ class Checkpoint:
     """One safetensors file or several. Each tensor is used, known to be harmless, or refused by name."""
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self.shapes = weight_shapes(config)
-        self._paths = _weight_files(folder)
-        self._stored, self._kv_heads = _survey_all(self._paths), config.num_key_value_heads
-        if config.tie_word_embeddings and HEAD in self._stored:
-            self._settle_tie()
-        self._scales: dict[str, tuple[str, tuple[int, int]]] = {}  # each one's name, and what it covers
+        self.shapes = tensors.weight_shapes(config)
+        self._config, self._paths = config, _weight_files(folder)
         self._read: set[str] = set()
         self._reported = time.monotonic()
-        for name in sorted(self.shapes.keys() & self._stored.keys()):
-            self._check(name, config)
-        if missing := sorted(self.shapes.keys() - self._stored.keys()):
+        left = _survey_all(self._paths)  # by stored name, until something claims them
+        if config.tie_word_embeddings:
+            self._settle_tie(left)
+        names = {name: config.stored_name(name) for name in sorted(self.shapes)}
+        self._stored = {name: left.pop(stored) for name, stored in names.items() if stored in left}
+        self._scales = {name: found for name in self._stored if (found := self._check(name, left))}
+        if missing := [stored for name, stored in names.items() if name not in self._stored]:
             raise UserError(
                 f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}. {MISMATCH}"
             )
-        others = self._stored.keys() - self.shapes.keys() - {name for name, _ in self._scales.values()}
         self._kv_scales: dict[tuple[int, str], Stored] = {}
-        for name in sorted(others):
-            uses = [use for use in kv_scale_for(name) if use[0] < config.num_hidden_layers]
-            if not (uses or is_harmless(config, name)):
+        for name, stored in sorted(left.items()):
+            uses = [use for use in tensors.kv_scale_for(name) if use[0] < config.num_hidden_layers]
+            if not (uses or tensors.is_harmless(config, name)):
                 raise UserError(f"{folder} has {name}, but config.json implies no such tensor. {MISMATCH}")
             # Where an old kv_scale stands beside a k_scale and a v_scale, those win.
-            self._kv_scales |= {
-                use: self._stored[name] for use in uses if len(uses) == 1 or use not in self._kv_scales
-            }
+            self._kv_scales |= {use: stored for use in uses if len(uses) == 1 or use not in self._kv_scales}
 
-    def _settle_tie(self) -> None:
+    def _settle_tie(self, left: dict[str, Stored]) -> None:
         """As transformers does: a head stored alone is the embedding too, and one that differs is used."""
-        head, embedding = self._stored[HEAD], self._stored.get(EMBEDDING)
-        if embedding is None:
-            self._stored[EMBEDDING] = self._stored.pop(HEAD)
-        elif head.type in WIDE_TYPES and head.equals(embedding):
-            del self._stored[HEAD]
+        head, embedding = map(self._config.stored_name, (tensors.HEAD, tensors.EMBEDDING))
+        if head not in left:
+            return
+        if embedding not in left:
+            left[embedding] = left.pop(head)
+        elif left[head].type in WIDE_TYPES and left[head].equals(left[embedding]):
+            del left[head]
         else:
-            log.warning("config.json ties %s to the embedding, but it differs, so it is used", HEAD)
-            self.shapes[HEAD] = self.shapes[EMBEDDING]
+            log.warning("config.json ties %s to the embedding, but it differs, so it is used", head)
+            self.shapes[tensors.HEAD] = self.shapes[tensors.EMBEDDING]
 
-    def _check(self, name: str, config: ModelConfig) -> None:
-        path, _, shape, kind = self._stored[name]
-        if shape != self.shapes[name]:
+    def _check(self, name: str, left: dict[str, Stored]) -> tuple[Stored, tuple[int, int]] | None:
+        """For an FP8 tensor, claims its scales, and returns them with what each one covers."""
+        path, stored, shape, kind = self._stored[name]
+        if shape != (implied := self.shapes[name]):
             raise UserError(
-                f"{name} in {path} has shape {shape}, but config.json implies {self.shapes[name]}. {MISMATCH}"
+                f"{stored} in {path} has shape {shape}, but config.json implies {implied}. {MISMATCH}"
             )
         if kind in WIDE_TYPES:
-            return
-        if kind != "F8_E4M3" or config.fp8 is None or len(shape) != 2:
+            return None
+        if kind != "F8_E4M3" or (layout := self._config.fp8) is None or len(shape) != 2:
             raise UserError(
-                f"{name} in {path} is {kind}. Use weights in {', '.join(WIDE_TYPES)}, "
+                f"{stored} in {path} is {kind}. Use weights in {', '.join(WIDE_TYPES)}, "
                 "or in F8_E4M3 with a quantization_config."
             )
-        for scale in (name + suffix for suffix in fp8.SCALE_SUFFIXES):
-            stored = self._stored.get(scale)
-            if (
-                stored
-                and stored.type in WIDE_TYPES
-                and (cover := fp8.covered(shape, stored.shape, config.fp8))
-            ):
-                self._scales[name] = scale, cover
-                return
+        for scales in filter(None, (left.get(stored + suffix) for suffix in fp8.SCALE_SUFFIXES)):
+            if scales.type in WIDE_TYPES and (cover := fp8.covered(shape, scales.shape, layout)):
+                return left.pop(scales.name), cover
         raise UserError(
-            f"{name} in {path} is FP8, with no float scales by tensor, channel or block. {MISMATCH}"
+            f"{stored} in {path} is FP8, with no float scales by tensor, channel or block. {MISMATCH}"
         )
 
     def vector(self, name: str) -> torch.Tensor:
@@ -177,9 +163,9 @@ class Checkpoint:
     def matrix(self, name: str) -> Matrix:
         if not self.is_fp8(name):
             return Matrix(self.vector(name))
-        values, (scale, (height, group)) = self.vector(name), self._scales[name]
+        values, (stored, (height, group)) = self.vector(name), self._scales[name]
         # Every row gets scales of its own, so that rows can be cut and joined anywhere.
-        scales = self._stored[scale].read().float().reshape(-(-len(values) // height), -1)
+        scales = stored.read().float().reshape(-(-len(values) // height), -1)
         return Matrix(values, scales.repeat_interleave(height, 0)[: len(values)], group)
 
     def is_fp8(self, name: str) -> bool:
@@ -189,7 +175,10 @@ class Checkpoint:
         if (stored := self._kv_scales.get((layer, kind))) is None:
             return UNSCALED
         scale = stored.read().double().reshape(-1, 1)
-        if len(scale) not in (1, self._kv_heads) or not (scale.isfinite() & (scale > 0)).all():
+        if (
+            len(scale) not in (1, self._config.num_key_value_heads)
+            or not (scale.isfinite() & (scale > 0)).all()
+        ):
             raise UserError(
                 f"{stored.name} in {stored.path} is not one positive number, or one for each KV head. "
                 "Calibrate the model again, or leave out --kv-cache-dtype."

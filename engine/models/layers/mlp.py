@@ -33,9 +33,8 @@ class Mixture:
         self._router, self._bias = loader.kernels.pack(Matrix(router)), None
         if experts.sigmoid:
             self._bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", torch.float32)
-        gate, up, down = experts.projections
-        self._gate_up = loader.stack(f"{prefix}.experts", experts.num_experts, gate, up)
-        self._down = loader.stack(f"{prefix}.experts", experts.num_experts, down)
+        self._gate_up = loader.stack(f"{prefix}.experts", experts.num_experts, "gate_proj", "up_proj")
+        self._down = loader.stack(f"{prefix}.experts", experts.num_experts, "down_proj")
         self._shared = Mlp(loader, f"{prefix}.shared_experts") if experts.n_shared_experts else None
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:

@@ -12,7 +12,7 @@ from common.errors import UserError
 from engine.cache.layout import KVLayout
 from engine.models.checkpoint.tensors import weight_shapes
 from engine.models.config import parse_config, read_config
-from engine.models.families import FAMILIES
+from engine.models.families import known_families
 from engine.parallel.shard import Shard
 from tests.support.fp8 import compressed
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, MIXTRAL_8X7B, QWEN2_7B, QWEN3_30B_A3B
@@ -34,7 +34,7 @@ QWEN3 = LLAMA_8B | {"architectures": ["Qwen3ForCausalLM"], "hidden_size": 1024}
     ids=lambda raw: raw["architectures"][0],
 )
 def test_a_file_means_the_same_after_transformers_has_filled_it_in_and_saved_it(tmp_path, raw):
-    raw = {"model_type": FAMILIES[raw["architectures"][0]].model_types[0]} | raw
+    raw = {"model_type": known_families()[raw["architectures"][0]].model_types[0]} | raw
     (tmp_path / "config.json").write_text(json.dumps(raw))
     AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
@@ -73,7 +73,7 @@ def test_yarn_added_to_a_config_lengthens_its_context():
     [
         (
             LLAMA_8B | {"architectures": ["Gemma2ForCausalLM"]},
-            "Gemma2ForCausalLM .* these are: Llama.*DeepseekV3",
+            "Gemma2ForCausalLM .* these are: DeepseekV2.*Llama.*Qwen3Moe",
         ),
         (
             LLAMA_8B | {"rope_scaling": {"type": "dynamic"}},
@@ -99,8 +99,8 @@ def test_yarn_added_to_a_config_lengthens_its_context():
         (V2 | {"norm_topk_prob": True}, "norm_topk_prob"),
         (DEEPSEEK_V3 | {"scoring_func": "softmax"}, "only 'sigmoid' is"),
         (DEEPSEEK_V3 | {"n_group": 7}, "n_group must divide"),
-        (DEEPSEEK_V3 | {"n_routed_experts": None}, "n_routed_experts is missing"),
-        (DEEPSEEK_V3 | {"first_k_dense_replace": "3"}, "first_k_dense_replace: Expected `int`"),
+        (DEEPSEEK_V3 | {"n_routed_experts": None}, "missing required field `n_routed_experts`"),
+        (DEEPSEEK_V3 | {"first_k_dense_replace": "3"}, "Expected `int`.*first_k_dense_replace"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, raw, message):

@@ -138,7 +138,8 @@ def test_a_rank_loads_in_little_more_memory_than_its_share(tmp_path):
     sizes = {"hidden_size": 768, "intermediate_size": 1024, "num_hidden_layers": 8}
     config = json.loads((save_model(tmp_path, "mixtral") / "config.json").read_text()) | sizes
     (tmp_path / "config.json").write_text(json.dumps(config))
-    shapes = weight_shapes(read_config(tmp_path))
+    config = read_config(tmp_path)
+    shapes = {config.stored_name(name): shape for name, shape in weight_shapes(config).items()}
     save_file({name: torch.ones(shape) for name, shape in shapes.items()}, tmp_path / "model.safetensors")
     command = [sys.executable, "-m", "tests.support.peak_memory", tmp_path]
     share, peak = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[3]).split())

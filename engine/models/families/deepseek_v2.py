@@ -1,0 +1,38 @@
+from engine.models.families import Count, Family, Json, Natural
+
+TOPK_METHODS = ("greedy", "group_limited_greedy")
+
+
+class DeepseekV2ForCausalLM(Family, kw_only=True):
+    model_types = ("deepseek_v2",)
+    # With norm_topk_prob, DeepSeek's own code and transformers disagree.
+    unbuilt = {"scoring_func": ("softmax",), "norm_topk_prob": (False,), "moe_layer_freq": (1,)}
+    max_position_embeddings: Count = 2048
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    kv_lora_rank: int = 512
+    q_lora_rank: int = 1536
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: int = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: Natural = 0
+    n_routed_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: Count
+    n_shared_experts: Natural = 2
+    routed_scaling_factor: float = 1.0
+    topk_method: str = "greedy"
+    n_group: int = 0
+    topk_group: int = 0
+
+    def parts(self) -> Json:
+        sparse, bias = self.layers[self.first_k_dense_replace :], self.attention_bias
+        experts = self.with_fields(layers=sparse, num_experts=self.n_routed_experts) | self.routing()
+        heads = {"latent": self.with_fields(), "num_key_value_heads": 1, "head_dim": self.qk_rope_head_dim}
+        return heads | {"experts": experts, "qkv_bias": bias, "output_bias": bias}
+
+    def routing(self) -> Json:
+        if (method := self.topk_method) not in TOPK_METHODS:
+            raise ValueError(f"topk_method {method!r} is not supported; these are: {', '.join(TOPK_METHODS)}")
+        return {"n_group": 1, "topk_group": 1} if method == "greedy" else {}

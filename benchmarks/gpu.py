@@ -29,6 +29,7 @@ from common.messages import Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.cache.layout import KVLayout
 from engine.kernels.matrix import FP8, Matrix
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.tensors import EMBEDDING, is_projection
 from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import parse_config
@@ -157,7 +158,9 @@ class Bench:
         read = sum(math.prod(shape) for name, shape in weights.shapes.items() if name != EMBEDDING)
         multiplied = sum(math.prod(shape) for name, shape in weights.shapes.items() if is_projection(name))
         for deterministic in (False, True):
-            model = Decoder(config, weights, self.kernel_set(deterministic), self.dtype, self.device)
+            model = Decoder(
+                WeightLoader(config, weights, self.kernel_set(deterministic), self.dtype, self.device)
+            )
             graphs = DecodeGraphs(model, pool, self.sizes.batch, self.sizes.context, self.recorder())
             runner = Runner(model, pool, graphs)
             for name, (count, done, new) in self.cases().items():

@@ -16,6 +16,7 @@ from common.messages import Sampling
 from common.settings import DEFAULT_MODEL
 from engine.cache.layout import KVLayout
 from engine.kernels.choose import choose_kernels
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
@@ -38,7 +39,8 @@ PAGES = max(count * ((done + new) // PAGE_SIZE + 1) for count, done, new, _ in C
 def load(model: str, kernels: str, dtype: torch.dtype) -> Runner:
     folder, cpu = hub.download(model, None, hub.SMALL_FILES + hub.WEIGHT_FILES), torch.device("cpu")
     config = read_config(folder)
-    decoder = Decoder(config, Checkpoint(folder, config), choose_kernels(kernels, cpu, dtype, 1), dtype, cpu)
+    weights, kernel_set = Checkpoint(folder, config), choose_kernels(kernels, cpu, dtype, 1)
+    decoder = Decoder(WeightLoader(config, weights, kernel_set, dtype, cpu))
     pool = allocate_pool(KVLayout.of(config, PAGE_SIZE, dtype.itemsize), PAGES, dtype, cpu)
     return Runner(decoder, pool.normal_())
 

@@ -1,22 +1,16 @@
 """The one decoder. Its config picks each layer's parts, and they are written against `Kernels`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Kernels
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.tensors import EMBEDDING, HEAD
-from engine.models.checkpoint.weights import Weights
-from engine.models.config import ModelConfig
 from engine.models.layers import rope
 from engine.models.layers.attention import GroupedAttention, LatentAttention
 from engine.models.layers.context import ForwardContext
 from engine.models.layers.kv_scales import KVScales
 from engine.models.layers.mlp import Mixture, Mlp
-from engine.parallel.group import ALONE, Group
 
 
 class Layer:
@@ -30,26 +24,18 @@ class Layer:
 
 
 class Decoder:
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Weights,
-        kernels: Kernels[Any],
-        dtype: torch.dtype,
-        device: torch.device,
-        group: Group = ALONE,
-        kv_scales: list[KVScales] | None = None,
-    ) -> None:
+    def __init__(self, loader: WeightLoader, kv_scales: list[KVScales] | None = None) -> None:
         """An FP8 pool needs `kv_scales`, one for each layer."""
-        self.config, self.kernels, self.dtype, self.device = config, kernels, dtype, device
-        self.group, loader = group, WeightLoader(config, weights, kernels, dtype, device, group.shard)
+        config, kernels = loader.config, loader.kernels
+        self.config, self.kernels, self.group = config, kernels, loader.group
+        self.dtype, self.device = loader.dtype, loader.device
         # The largest tensors come first, while there is most room for their copies.
         self._embedding = kernels.pack(loader.matrix(EMBEDDING))
-        self._head = kernels.pack(loader.matrix(HEAD)) if HEAD in weights.shapes else self._embedding
+        self._head = kernels.pack(loader.matrix(HEAD)) if HEAD in loader.weights.shapes else self._embedding
         scales = kv_scales or [None] * config.num_hidden_layers
         self._layers = [Layer(loader, index, each) for index, each in enumerate(scales)]
         self._norm = loader.vector("model.norm.weight")
-        self._rope = rope.frequencies(config).to(device), rope.magnitude(config)
+        self._rope = rope.frequencies(config).to(self.device), rope.magnitude(config)
 
     def forward(self, batch: Batch, pool: Tensor, wanted: Tensor | None = None) -> Tensor:
         """Writes the batch's KV into the pool, and returns the final hidden states: all, or those rows'."""

@@ -82,7 +82,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     ours = layout.per_rank(settings.tp)
     dummy = settings.load_format == "dummy"
     weights: Weights = SeededWeights(config, device) if dummy else Checkpoint(folder, config)
-    loader = WeightLoader(config, weights, kernels, dtype, device, group.shard)
+    loader = WeightLoader(config, weights, kernels, dtype, device, group)
     memory = Memory(device.type, total_memory(device), loader.weight_bytes())
     pages = group.least(pool_pages(settings, ours, memory, context))
     chunk = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
@@ -100,7 +100,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         "loading %s of weights, and a KV pool of %s", size(memory.weights), size(pages * ours.page_bytes)
     )
     scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
-    model = Decoder(config, weights, kernels, dtype, device, group, scales)
+    model = Decoder(loader, scales)
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
     buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)
     runner = _runner(model, view_pool(buffer, ours, kv_dtype), capacity)

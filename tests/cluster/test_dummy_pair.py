@@ -8,6 +8,7 @@ import torch
 
 from engine.cache.layout import KVLayout
 from engine.kernels.reference import TorchKernels
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
@@ -57,7 +58,7 @@ def test_each_token_is_the_oracles_best(tmp_path, device, dtype, margin):
     assert (prefill["prompt_tokens_computed"], decode["prompt_tokens_computed"]) == (sum(LENGTHS), 0)
 
     config, where = read_config(tmp_path), torch.device(device)
-    model = Decoder(config, SeededWeights(config, where), TorchKernels(), torch.float32, where)
+    model = Decoder(WeightLoader(config, SeededWeights(config, where), TorchKernels(), torch.float32, where))
     oracle = Runner(model, allocate_pool(KVLayout.of(config, 16, 4), 64, torch.float32, where))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(answer) == 20

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from engine.cache.layout import KVLayout
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.triton.kernel_set import TritonKernels
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
@@ -74,7 +75,9 @@ def compile_only(kernel, grid):
 def load(raw, dtype, kv_dtype, quantization, deterministic=False):
     config = msgspec.structs.replace(parse_config(raw | {"num_hidden_layers": 1}), quantization=quantization)
     shape = KVLayout.of(config, 16, kv_dtype.itemsize).page_shape
-    model = Decoder(config, EmptyWeights(config, META), TritonKernels(deterministic), dtype, META)
+    model = Decoder(
+        WeightLoader(config, EmptyWeights(config, META), TritonKernels(deterministic), dtype, META)
+    )
     return model, torch.empty(2, *shape, dtype=kv_dtype, device=META)
 
 

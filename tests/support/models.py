@@ -21,7 +21,6 @@ from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.models.families import known_families
 from engine.models.layers.kv_scales import choose_scales
-from engine.parallel.shard import Shard
 from engine.runner.runner import Runner, allocate_pool
 from engine.scheduler.step import Draw, Span
 
@@ -123,10 +122,8 @@ def make_runner(
     device, kv_dtype = torch.device(device), kv_dtype or dtype
     if isinstance(kernels, str):
         kernels = choose_kernels(kernels, device, dtype, 2)
-    parts = config, Checkpoint(folder, config), kernels, dtype, device
-    model = Decoder(
-        *parts, kv_scales=choose_scales(WeightLoader(*parts, Shard())) if kv_dtype == FP8 else None
-    )
+    loader = WeightLoader(config, Checkpoint(folder, config), kernels, dtype, device)
+    model = Decoder(loader, choose_scales(loader) if kv_dtype == FP8 else None)
     pool = allocate_pool(KVLayout.of(config, page_size, kv_dtype.itemsize), pages, kv_dtype, device)
     return Runner(model, pool.fill_(float("nan")))
 

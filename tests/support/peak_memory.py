@@ -22,6 +22,6 @@ def memory(field):
 folder, cpu, shard = Path(sys.argv[1]), torch.device("cpu"), Shard(0, 2)
 config = read_config(folder)
 parts = config, Checkpoint(folder, config), choose_kernels("auto", cpu, torch.float32, 1), torch.float32, cpu
-before = memory("VmRSS")
-Decoder(*parts, Group(shard, cpu))
-print(WeightLoader(*parts, shard).weight_bytes(), memory("VmHWM") - before)
+loader, before = WeightLoader(*parts, Group(shard, cpu)), memory("VmRSS")
+Decoder(loader)
+print(loader.weight_bytes(), memory("VmHWM") - before)

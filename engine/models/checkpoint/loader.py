@@ -14,7 +14,7 @@ from engine.models.checkpoint.sharding import ALL, part
 from engine.models.checkpoint.tensors import EMBEDDING, HEAD, is_projection
 from engine.models.checkpoint.weights import Weights
 from engine.models.config import ModelConfig
-from engine.parallel.shard import Shard
+from engine.parallel.group import ALONE, Group
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class WeightLoader:
     kernels: Kernels[Any]
     dtype: torch.dtype
     device: torch.device
-    shard: Shard
+    group: Group = ALONE
 
     def vector(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         return self.weights.vector(name)[self._part(name)[0]].to(self.device, dtype or self.dtype, copy=True)
@@ -52,7 +52,7 @@ class WeightLoader:
         """The parts' outputs side by side."""
         biases = [f"{prefix}.{part}.bias" for part in parts]
         # Where ranks divide the inputs they sum the outputs, which must have the bias once.
-        once = self.shard.rank == 0 or self._part(f"{prefix}.{parts[0]}.weight")[1] == ALL
+        once = self.group.shard.rank == 0 or self._part(f"{prefix}.{parts[0]}.weight")[1] == ALL
         bias = torch.cat([*map(self.vector, biases)]) if once and biases[0] in self.weights.shapes else None
         return Projection(self.kernels, self.kernels.pack(self._joined(prefix, parts)), bias)
 
@@ -60,18 +60,15 @@ class WeightLoader:
         try:
             stack = Matrix.stacked(count, lambda index: self._joined(f"{prefix}.{index}", parts))
         except ValueError as error:
-            raise UserError(
-                f"{prefix}: {error}. Use a checkpoint that treats a layer's experts alike."
-            ) from None
+            raise UserError(f"{prefix}: {error}. Use a checkpoint that treats its experts alike.") from None
         return self.kernels.pack(stack)
 
     def weight_bytes(self) -> int:
         """What this rank's weights will take, to within a few parts in a hundred."""
         total = 0.0
         for name, shape in self.weights.shapes.items():
-            count = math.prod(
-                len(range(size)[part]) for size, part in zip(shape, self._part(name), strict=False)
-            )
+            ours = zip(shape, self._part(name), strict=False)
+            count = math.prod(len(range(size)[part]) for size, part in ours)
             narrow = self._rounded_to(name) or (FP8 if self.weights.is_fp8(name) else None)
             if narrow is None or (narrow == FP8 and not self.kernels.keeps_fp8) or "kv_b_proj" in name:
                 total += count * self.dtype.itemsize
@@ -84,7 +81,7 @@ class WeightLoader:
         return Matrix.joined([self.matrix(f"{prefix}.{part}.weight") for part in parts], self.dtype)
 
     def _part(self, name: str) -> tuple[slice, slice]:
-        return part(self.shard, self.config, name, self.weights.shapes[name])
+        return part(self.group.shard, self.config, name, self.weights.shapes[name])
 
     def _rounded_to(self, name: str) -> torch.dtype | None:
         # The output head is a fifth of a small model's reads, and int8 is fine enough for it.

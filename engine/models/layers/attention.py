@@ -26,9 +26,9 @@ class CachedAttention:
         self._window = config.windows[layer] if config.windows else 0
         self._factors = None
         if scales:
-            ours = loader.shard.kv_heads(config.num_key_value_heads)
+            ours = loader.group.shard.kv_heads(config.num_key_value_heads)
             planes = [plane[ours] for plane in scales if plane is not None]
-            group = config.num_attention_heads // loader.shard.size // len(planes[0])
+            group = config.num_attention_heads // loader.group.shard.size // len(planes[0])
             values = planes[0][:, : config.latent.kv_lora_rank] if config.latent else planes[1]
             before = torch.cat([planes[0].repeat_interleave(group, 0), *(1 / plane for plane in planes)])
             after = values.repeat_interleave(group, 0)
@@ -45,7 +45,7 @@ class CachedAttention:
 
 class GroupedAttention:
     def __init__(self, loader: WeightLoader, prefix: str, layer: int, scales: KVScales | None) -> None:
-        config, ranks = loader.config, loader.shard.size
+        config, ranks = loader.config, loader.group.shard.size
         self._kernels, self._epsilon = loader.kernels, config.rms_norm_eps
         self._attend = CachedAttention(loader, layer, config.head_dim**-0.5, scales)
         self._qkv = loader.projection(prefix, "q_proj", "k_proj", "v_proj")

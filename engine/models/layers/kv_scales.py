@@ -17,7 +17,7 @@ from engine.kernels.matrix import FP8, LARGEST, ROWS_AT_ONCE
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.config import Latent
 from engine.models.layers import rope
-from engine.parallel.shard import Shard
+from engine.parallel.group import ALONE
 
 MARGIN = 1.05  # for the few roundings to bfloat16 between a norm and the cache
 LEAST_BOUND = 1e-20  # for a channel whose weights are all zero
@@ -32,7 +32,7 @@ class KVScales(NamedTuple):
 
 def choose_scales(loader: WeightLoader) -> list[KVScales]:
     """From whole tensors and on the CPU, so that every rank of every worker chooses the same."""
-    whole = dataclasses.replace(loader, shard=Shard(), device=torch.device("cpu"), dtype=torch.float64)
+    whole = dataclasses.replace(loader, group=ALONE, device=ALONE.device, dtype=torch.float64)
     return [_layer(whole, index) for index in range(loader.config.num_hidden_layers)]
 
 

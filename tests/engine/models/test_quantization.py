@@ -13,6 +13,7 @@ from engine.kernels.reference import TorchKernels
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
+from engine.parallel.group import Group
 from engine.parallel.shard import Shard
 from tests.support.fp8 import save_fp8
 from tests.support.models import edit_config, in_chunks, make_runner, oracle_logits, save_model
@@ -24,7 +25,12 @@ DOWN = "model.layers.0.mlp.down_proj.weight"
 def reader(folder, shard=None, quantization=None):
     config = replace(read_config(folder), quantization=quantization)
     return WeightLoader(
-        config, Checkpoint(folder, config), TorchKernels(), torch.float32, "cpu", shard or Shard()
+        config,
+        Checkpoint(folder, config),
+        TorchKernels(),
+        torch.float32,
+        "cpu",
+        Group(shard or Shard(), "cpu"),
     )
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 # Triton compiles a kernel anew for each alignment that it sees, and for integers that are 1 or a
 # multiple of 16. These arguments differ from step to step, and a request must not wait for a compiler.
-VARYING = ["starts", "lengths", "table_starts", "table", "first_sequence", "splits"]
+VARYING = ["starts", "lengths", "table_starts", "table", "first_sequence", "partitions"]
 
 
 @triton.jit
@@ -21,17 +21,17 @@ def _put(target: tl.tensor, items: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def _rotate(
-    source: tl.tensor,
+    origin: tl.tensor,
     target: tl.tensor,
     cosine: tl.tensor,
     sine: tl.tensor,
     mask: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    low = tl.load(source, mask, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
-    _put(target, (low * cosine - high * sine).to(source.dtype.element_ty), mask)
-    _put(target + HALF, (high * cosine + low * sine).to(source.dtype.element_ty), mask)
+    low = tl.load(origin, mask, 0.0).to(tl.float32)
+    high = tl.load(origin + HALF, mask, 0.0).to(tl.float32)
+    _put(target, (low * cosine - high * sine).to(origin.dtype.element_ty), mask)
+    _put(target + HALF, (high * cosine + low * sine).to(origin.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -83,7 +83,7 @@ def attend(
     table_starts: tl.tensor,
     table: tl.tensor,
     first_sequence: int,
-    splits: int,
+    partitions: int,
     scale: float,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -92,7 +92,7 @@ def attend(
     PAGE_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
-    SPLIT: tl.constexpr,
+    PARTITIONED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -100,8 +100,8 @@ def attend(
 ) -> None:
     """One program for each block of rows, KV head and sequence. A row is one head of one token.
 
-    With SPLIT the sequence has one token, its context is cut into `splits` parts with a program each, and
-    `out` and `log_totals` get each part's result for `merge`. `scale` is for base 2.
+    With PARTITIONED the sequence has one token, each of its context's `partitions` has a program, and
+    `out` and `log_totals` get each one's result for `merge`. `scale` is for base 2.
     """
     WIDTH: tl.constexpr = DIM + TAIL
     index, kv_head, sequence = tl.program_id(0), tl.program_id(1), first_sequence + tl.program_id(2)
@@ -109,8 +109,8 @@ def attend(
     count = tl.load(starts + sequence + 1) - start
     length = tl.load(lengths + sequence)
     pages = table + tl.load(table_starts + sequence)
-    if SPLIT:
-        first_row, part = index // splits * BLOCK_ROWS, index % splits
+    if PARTITIONED:
+        first_row, part = index // partitions * BLOCK_ROWS, index % partitions
     else:
         first_row = (tl.num_programs(0) - 1 - index) * BLOCK_ROWS  # the longest rows start first
         if first_row >= count * GROUP:
@@ -118,8 +118,8 @@ def attend(
     first_key, end = 0, length - count + tl.minimum(count, tl.cdiv(first_row + BLOCK_ROWS, GROUP))
     if WINDOW:
         first_key = tl.maximum(0, length - count + first_row // GROUP + 1 - WINDOW) // BLOCK_KEYS * BLOCK_KEYS
-    if SPLIT:
-        stretch = tl.cdiv(tl.cdiv(length - first_key, splits), BLOCK_KEYS) * BLOCK_KEYS
+    if PARTITIONED:
+        stretch = tl.cdiv(tl.cdiv(length - first_key, partitions), BLOCK_KEYS) * BLOCK_KEYS
         first_key += part * stretch
         end = tl.minimum(length, first_key + stretch)
 
@@ -161,30 +161,30 @@ def attend(
 
     total = tl.where(total > 0, total, 1.0)  # a part can be empty
     heads = tokens * KV_HEADS * GROUP + members
-    if SPLIT:
-        heads = heads * splits + part
+    if PARTITIONED:
+        heads = heads * partitions + part
         tl.store(log_totals + heads, peak + tl.log2(total), rows < GROUP)
     tl.store(out + heads[:, None] * DIM + dims, result / total[:, None], real & (dims < DIM))
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["partitions"])
 def merge(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    splits: int,
+    partitions: int,
     DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_PARTITIONS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """One program for each token and head: the mean of its parts, weighted by their share of attention."""
     head = tl.program_id(0).to(tl.int64)
-    each, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    at = head * splits + each
-    logs = tl.load(log_totals + at, each < splits, float("-inf"))
+    each, dims = tl.arange(0, BLOCK_PARTITIONS), tl.arange(0, BLOCK_DIM)
+    at = head * partitions + each
+    logs = tl.load(log_totals + at, each < partitions, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
     values = tl.load(
-        parts + at[:, None] * DIM + dims[None, :], (each < splits)[:, None] & (dims < DIM)[None, :], 0.0
+        parts + at[:, None] * DIM + dims[None, :], (each < partitions)[:, None] & (dims < DIM)[None, :], 0.0
     )
     mean = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * DIM + dims, mean, dims < DIM)

@@ -15,7 +15,7 @@ from engine.kernels.triton import attention, checksum, matmul, rowwise
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 would stop fusing multiply and add
 
-MAX_SPLITS = 32
+MAX_PARTITIONS = 32
 BUSY_PROGRAMS = 528  # four for each of an H100's multiprocessors
 ROW_BLOCK = 1024
 FEW_ROWS = 32  # for each matrix; up to here a GEMM only waits for memory
@@ -27,7 +27,7 @@ class TritonKernels(TorchKernels):
     name = "triton"
 
     def __init__(self, deterministic: bool = False) -> None:
-        """`deterministic` gives up all that suits a sum's order to the batch: cuBLAS, tiles and splits."""
+        """`deterministic` gives up what suits a sum's order to the batch: cuBLAS, tiles and partitions."""
         self._deterministic = deterministic
 
     def linear(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
@@ -142,21 +142,22 @@ class TritonKernels(TorchKernels):
         if singles := 0 if self._deterministic else batch.singles:
             block_rows = min(most_rows, max(16, block_group))
             blocks = cdiv(group, block_rows)
-            # A few sequences would leave most of the GPU idle, so each context is split among programs.
-            splits = min(MAX_SPLITS, cdiv(BUSY_PROGRAMS, singles * kv_heads * blocks))
-            parts = qkv.new_empty(singles * heads, splits, dim, dtype=torch.float32)
-            log_totals = parts.new_empty(singles * heads, splits)
-            attention.attend[splits * blocks, kv_heads, singles](
-                qkv, cache, parts, log_totals, *tables, 0, splits, scale,
-                **shape, SPLIT=True, BLOCK_ROWS=block_rows, num_warps=4 if block_dim <= 128 else 8,
+            # A few sequences would leave most of the GPU idle, so each context is cut up among programs.
+            partitions = min(MAX_PARTITIONS, cdiv(BUSY_PROGRAMS, singles * kv_heads * blocks))
+            parts = qkv.new_empty(singles * heads, partitions, dim, dtype=torch.float32)
+            log_totals = parts.new_empty(singles * heads, partitions)
+            attention.attend[partitions * blocks, kv_heads, singles](
+                qkv, cache, parts, log_totals, *tables, 0, partitions, scale,
+                **shape, PARTITIONED=True, BLOCK_ROWS=block_rows, num_warps=4 if block_dim <= 128 else 8,
             )  # fmt: skip
             attention.merge[(singles * heads,)](
-                parts, log_totals, out, splits, DIM=dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_dim
-            )
+                parts, log_totals, out, partitions,
+                DIM=dim, BLOCK_PARTITIONS=MAX_PARTITIONS, BLOCK_DIM=block_dim,
+            )  # fmt: skip
         if chunks := batch.lengths.shape[0] - singles:
             attention.attend[cdiv(batch.longest * group, most_rows), kv_heads, chunks](
                 qkv, cache, out, out, *tables, singles, 1, scale,
-                **shape, SPLIT=False, BLOCK_ROWS=most_rows, num_warps=8,
+                **shape, PARTITIONED=False, BLOCK_ROWS=most_rows, num_warps=8,
             )  # fmt: skip
         return out
 

@@ -1,4 +1,3 @@
-# mypy: disallow-untyped-decorators=False
 """The Triton GEMM, for what cuBLAS cannot do: 8-bit weights, and a matrix for each head or expert.
 
 One program makes each sum, in the order of the inputs, so a row's result does not depend on other rows.
@@ -85,12 +84,12 @@ def matmul(
     # Gates and ups alternate, so that one tile has both of a pair.
     lines = outputs // 2 + outputs % 2 * (OUTPUTS // 2) if GATED else outputs
     lines = (matrix.to(tl.int64) * OUTPUTS + tl.where(outputs < OUTPUTS, lines, 0))[:, None]
-    sources = x + (rows // FAN).to(tl.int64)[None, :] * INPUTS
+    rows_of_x = x + (rows // FAN).to(tl.int64)[None, :] * INPUTS
     # The weight is the left operand, the one that Hopper takes from registers, where 8 bits are widened.
     total = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)
     for first in range(0, INPUTS, BLOCK_IN):
         inputs = first + tl.arange(0, BLOCK_IN)
-        right = tl.load(sources + inputs[:, None], real[None, :] & (inputs < INPUTS)[:, None], 0.0)
+        right = tl.load(rows_of_x + inputs[:, None], real[None, :] & (inputs < INPUTS)[:, None], 0.0)
         left = tl.load(weight + lines * INPUTS + inputs[None, :], (inputs < INPUTS)[None, :], 0.0)
         if GROUP == 0:
             total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")

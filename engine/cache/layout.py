@@ -19,7 +19,7 @@ class HeadRun(NamedTuple):
 
 
 class KVLayout(msgspec.Struct, frozen=True):
-    """A page is one block across all layers, so it moves as one piece.
+    """A page is one block across all layers, so it is transferred as one piece.
 
     KV heads are outermost, so any run of them is one piece too.
     """
@@ -33,9 +33,8 @@ class KVLayout(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, config: ModelConfig, page_size: int, item_bytes: int) -> Self:
-        width, planes = (
-            (config.latent.kv_lora_rank + config.head_dim, 1) if config.latent else (config.head_dim, 2)
-        )
+        width = config.head_dim + (config.latent.kv_lora_rank if config.latent else 0)
+        planes = 1 if config.latent else 2
         return cls(config.num_key_value_heads, config.num_hidden_layers, page_size, width, item_bytes, planes)
 
     @property

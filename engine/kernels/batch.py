@@ -11,9 +11,8 @@ NO_SLOT = -1
 
 @dataclass(slots=True)
 class Batch:
-    """All tensors are int32 views of `packed`, so that one copy takes them to a device."""
+    """All tensors are int32 views of one packed tensor, so that one copy takes them to a device."""
 
-    packed: Tensor
     # For each token:
     tokens: Tensor
     positions: Tensor
@@ -35,6 +34,4 @@ class Batch:
             [*sizes, len(packed) - sum(sizes)]
         )
         singles = sum(takewhile(lambda count: count == 1, counts))
-        return cls(
-            packed, tokens, positions, slots, starts, lengths, table_starts, table, singles, max(counts)
-        )
+        return cls(tokens, positions, slots, starts, lengths, table_starts, table, singles, max(counts))

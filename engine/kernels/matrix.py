@@ -63,9 +63,8 @@ class Matrix(NamedTuple):
         """A contiguous copy. Values that have scales keep their 8 bits."""
         dtype = dtype if self.scales is None else self.values.dtype
         values = torch.empty(self.values.shape, dtype=dtype, device=device).copy_(self.values)
-        return Matrix(
-            values, None if self.scales is None else self.scales.to(device).contiguous(), self.group
-        )
+        scales = None if self.scales is None else self.scales.to(device).contiguous()
+        return Matrix(values, scales, self.group)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:

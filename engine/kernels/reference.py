@@ -61,9 +61,8 @@ class TorchKernels:
         cache[batch.slots // page_size, :, :, batch.slots % page_size] = new.view(torch.uint8).transpose(1, 2)
 
         starts, out = batch.starts.tolist(), []
-        for index, (length, at) in enumerate(
-            zip(batch.lengths.tolist(), batch.table_starts.tolist(), strict=True)
-        ):
+        tables = zip(batch.lengths.tolist(), batch.table_starts.tolist(), strict=True)
+        for index, (length, at) in enumerate(tables):
             pages = batch.table[at : at + -(-length // page_size)]
             # [k|v][kv head][token][dim]
             context = cache.permute(2, 1, 0, 3, 4).index_select(2, pages).flatten(2, 3)[:, :, :length]
@@ -94,13 +93,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
     if count < length or window:
         mask = torch.ones(count, length, dtype=torch.bool, device=keys.device).tril(length - count)
         mask = mask.triu(length - count - (window or length) + 1)
+    queries = queries.transpose(0, 1)[None]
     out = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None],
-        keys,
-        values,
-        mask,
-        is_causal=mask is None,
-        scale=scale,
-        enable_gqa=True,
+        queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     )
     return out[0].transpose(0, 1).reshape(count, -1)

@@ -9,7 +9,7 @@ import msgspec
 from common.errors import UserError
 from common.hub import read_json
 from engine.models import unbuilt
-from engine.models.families import Count, Even, Family, Natural, Sizes, families_of
+from engine.models.families import Count, Dimensions, Even, Family, Natural, families_of
 from engine.models.fp8 import Fp8, parse_quantization
 
 ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
@@ -84,7 +84,7 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok is more than the experts that a token can choose from")
 
 
-class ModelConfig(Sizes, frozen=True, kw_only=True):
+class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc]  # a frozen subclass is fine
     """The parts that the decoder is assembled from. Fields keep config.json's names where families agree."""
 
     num_key_value_heads: Count
@@ -170,9 +170,8 @@ def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:
         unbuilt.refuse(rope, {"mscale_all_dim": unbuilt.OFF})
     if isinstance(yarn := config.rope_scaling, YarnScaling):
         # Qwen's users add YaRN to a file whose max_position_embeddings is still the original.
-        longest = max(
-            config.max_position_embeddings, int(yarn.factor * yarn.original_max_position_embeddings)
-        )
+        stretched = int(yarn.factor * yarn.original_max_position_embeddings)
+        longest = max(config.max_position_embeddings, stretched)
         return msgspec.structs.replace(config, max_position_embeddings=longest)
     return config
 
@@ -183,14 +182,14 @@ def _rope(raw: object) -> dict[str, Any]:
     return rope
 
 
-def _scaling(rope: dict[str, Any], size: Sizes) -> dict[str, Any] | None:
+def _scaling(rope: dict[str, Any], family: Family) -> dict[str, Any] | None:
     nested = [f"by {name}" for name, value in rope.items() if isinstance(value, dict)]
     kind = nested[0] if nested else rope.get("rope_type", rope.get("type", "default"))
     if kind not in ROPE_TYPES:
         raise ValueError(f"RoPE type {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}")
     if kind == "default":
         return None
-    return {"original_max_position_embeddings": size.max_position_embeddings} | rope | {"type": kind}
+    return {"original_max_position_embeddings": family.max_position_embeddings} | rope | {"type": kind}
 
 
 def _given(raw: dict[str, Any]) -> dict[str, Any]:

@@ -32,8 +32,8 @@ class Decoder:
         # The largest tensors come first, while there is most room for their copies.
         self._embedding = kernels.pack(loader.matrix(EMBEDDING))
         self._head = kernels.pack(loader.matrix(HEAD)) if HEAD in loader.weights.shapes else self._embedding
-        scales = kv_scales or [None] * config.num_hidden_layers
-        self._layers = [Layer(loader, index, each) for index, each in enumerate(scales)]
+        layers = range(config.num_hidden_layers)
+        self._layers = [Layer(loader, index, kv_scales[index] if kv_scales else None) for index in layers]
         self._norm = loader.vector("model.norm.weight")
         self._rope = rope.frequencies(config).to(self.device), rope.magnitude(config)
 

@@ -68,9 +68,8 @@ class Group(NamedTuple):
             return ours
         parts = self._gather(functional.pad(ours, (0, -(-total // size) - ours.shape[1])))
         shares = (Shard(rank, size).share(total) for rank in range(size))
-        return torch.cat(
-            [part[:, : each.stop - each.start] for part, each in zip(parts, shares, strict=True)], 1
-        )
+        widths = (each.stop - each.start for each in shares)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def _gather(self, ours: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(ours) for _ in range(self.shard.size)]
@@ -98,9 +97,8 @@ class Meeting(NamedTuple):
         """The ranks of one node keep to loopback."""
         assert settings.dist_init_addr
         host = host if settings.nnodes > 1 else network.LOOPBACK
-        return cls(
-            Shard(rank, settings.tp), host, settings.dist_init_addr[0] if rank else host, port, listener
-        )
+        store_host = settings.dist_init_addr[0] if rank else host
+        return cls(Shard(rank, settings.tp), host, store_host, port, listener)
 
     def attend(self, device: torch.device, *, in_order: bool = False) -> Group:
         # Left alone, both libraries guess from the machine's name or from the order of its interfaces.

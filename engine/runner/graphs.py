@@ -43,9 +43,8 @@ class DecodeGraphs:
         record: Callable[[Launch], Launch],
     ) -> None:
         self._model, self._pool, self._page_size = model, pool, pool.shape[4]
-        self._sizes = [size for size in (1, 2, 4, 8, *range(16, max_batch, 16)) if size < max_batch] + [
-            max_batch
-        ]
+        smaller = (size for size in (1, 2, 4, 8, *range(16, max_batch, 16)) if size < max_batch)
+        self._sizes = [*smaller, max_batch]
         pages = max_batch * -(-max_tokens // self._page_size)
         self._inputs = torch.zeros(packed_size(max_batch, pages), dtype=torch.int32, device=pool.device)
         self._logits = torch.empty(max_batch, model.config.vocab_size, device=pool.device)

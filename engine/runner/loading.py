@@ -21,7 +21,7 @@ from engine.kernels.matrix import FP8
 from engine.kernels.memory import total_memory
 from engine.models.checkpoint.download import download_model
 from engine.models.checkpoint.loader import WeightLoader
-from engine.models.checkpoint.weights import Checkpoint, SeededWeights, Weights
+from engine.models.checkpoint.weights import Checkpoint, SeededWeights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.layers import kv_scales
@@ -81,7 +81,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
     ours = layout.per_rank(settings.tp)
     dummy = settings.load_format == "dummy"
-    weights: Weights = SeededWeights(config, device) if dummy else Checkpoint(folder, config)
+    weights = SeededWeights(config, device) if dummy else Checkpoint(folder, config)
     loader = WeightLoader(config, weights, kernels, dtype, device, group)
     memory = Memory(device.type, total_memory(device), loader.weight_bytes())
     pages = group.least(pool_pages(settings, ours, memory, context))
@@ -96,13 +96,12 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     text = read_text_files(folder)
     if text.tokenizer is None:
         log.warning("%s has no tokenizer.json, so prompts must be token ids", folder)
-    log.info(
-        "loading %s of weights, and a KV pool of %s", size(memory.weights), size(pages * ours.page_bytes)
-    )
+    pool_bytes = pages * ours.page_bytes
+    log.info("loading %s of weights, and a KV pool of %s", size(memory.weights), size(pool_bytes))
     scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
     model = Decoder(loader, scales)
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
-    buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)
+    buffer = pool_buffer(pool_bytes, device, shared=shared)
     runner = _runner(model, view_pool(buffer, ours, kv_dtype), capacity)
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
@@ -117,10 +116,8 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         + (f", scales {kv_scales.digest(scales)}" if scales else ""),
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
-    fingerprint = Fingerprint(kv, text.fingerprint())
-    return Loaded(
-        runner, buffer, capacity, layout, context, fingerprint, text, f"{kernels.name} on {hardware}"
-    )
+    fingerprint, arithmetic = Fingerprint(kv, text.fingerprint()), f"{kernels.name} on {hardware}"
+    return Loaded(runner, buffer, capacity, layout, context, fingerprint, text, arithmetic)
 
 
 def _runner(model: Decoder, pool: torch.Tensor, capacity: Capacity) -> Runner:
@@ -143,9 +140,8 @@ def _device(settings: WorkerSettings, rank: int) -> torch.device:
             )
         device = torch.device("cuda", settings.local_ranks.index(rank))
         torch.cuda.set_device(device)
-        torch.cuda.set_stream(
-            torch.cuda.Stream(device)
-        )  # or a library's plain copies would queue behind steps
+        # On the default stream, a library's plain copies would queue behind steps.
+        torch.cuda.set_stream(torch.cuda.Stream(device))
         return device
     if settings.device == "cuda":
         raise UserError(

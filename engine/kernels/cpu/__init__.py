@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import math
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -23,21 +22,13 @@ ARENA_BYTES = 128 * HUGE_PAGE
 
 def usable_instruction_sets() -> list[str]:
     """Those that were built and that this processor runs, slowest first."""
-    if not _is_built("portable"):
-        return []
-    return [name for name in INSTRUCTION_SETS[: _module("portable").levels()] if _is_built(name)]
+    built = [name for name in INSTRUCTION_SETS if importlib.util.find_spec(_module_name(name))]
+    levels = importlib.import_module(_module_name("portable")).levels() if "portable" in built else 0
+    return [name for name in INSTRUCTION_SETS[:levels] if name in built]
 
 
 def _module_name(instruction_set: str) -> str:
     return f"engine.kernels.cpu._{instruction_set.replace('-', '_')}"
-
-
-def _is_built(instruction_set: str) -> bool:
-    return importlib.util.find_spec(_module_name(instruction_set)) is not None
-
-
-def _module(instruction_set: str) -> ModuleType:
-    return importlib.import_module(_module_name(instruction_set))
 
 
 class Panels(NamedTuple):
@@ -53,7 +44,7 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"cpu-{instruction_set}"
-        self._c = _module(instruction_set)
+        self._c = importlib.import_module(_module_name(instruction_set))
         self.threaded = bool(self._c.THREADED)
         self._threads, self._bf16, self._dtype = threads, dtype == torch.bfloat16, dtype
         self._arena = torch.empty(0, dtype=torch.uint8)
@@ -128,15 +119,8 @@ class CpuKernels:
         return out
 
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        self._c.norm_heads(
-            self._threads,
-            self._bf16,
-            x.data_ptr(),
-            weight.data_ptr(),
-            *x.shape,
-            *weight.shape,
-            float(epsilon),
-        )
+        sizes = *x.shape, *weight.shape
+        self._c.norm_heads(self._threads, self._bf16, x.data_ptr(), weight.data_ptr(), *sizes, float(epsilon))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape

@@ -1,5 +1,4 @@
 """A page's checksum, as checksum.py defines it."""
-# mypy: disallow-untyped-decorators=false
 
 import triton
 import triton.language as tl

@@ -60,7 +60,9 @@ class WeightLoader:
         try:
             stack = Matrix.stacked(count, lambda index: self._joined(f"{prefix}.{index}", parts))
         except ValueError as error:
-            raise UserError(f"{prefix}: {error}. Use a checkpoint that treats its experts alike.") from None
+            raise UserError(
+                f"{prefix}: {error}. Use a checkpoint that treats a layer's experts alike."
+            ) from None
         return self.kernels.pack(stack)
 
     def weight_bytes(self) -> int:

@@ -81,12 +81,9 @@ def _latent_attention(config: ModelConfig, latent: Latent) -> Shapes:
     )
     if not latent.q_lora_rank:
         return shapes | _linear("q_proj", queries, hidden)
-    return (
-        shapes
-        | _linear("q_a_proj", latent.q_lora_rank, hidden, config.qkv_bias)
-        | {"q_a_layernorm.weight": (latent.q_lora_rank,)}
-        | _linear("q_b_proj", queries, latent.q_lora_rank)
-    )
+    shapes |= _linear("q_a_proj", latent.q_lora_rank, hidden, config.qkv_bias)
+    shapes["q_a_layernorm.weight"] = (latent.q_lora_rank,)
+    return shapes | _linear("q_b_proj", queries, latent.q_lora_rank)
 
 
 def _mixture(config: ModelConfig, experts: Experts) -> Shapes:

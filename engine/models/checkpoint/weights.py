@@ -6,7 +6,7 @@ import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -26,24 +26,6 @@ DIGEST_BLOCK = 32 << 20
 WIDE_TYPES = ("F32", "F16", "BF16")
 UNSCALED = torch.ones(1, 1, dtype=torch.float64)
 MISMATCH = "Check that config.json belongs to these weights."
-
-
-class Weights(Protocol):
-    """Tensors come whole, but may map a file: only the part that is copied out of them is read."""
-
-    shapes: tensors.Shapes
-
-    def vector(self, name: str) -> torch.Tensor: ...
-
-    def matrix(self, name: str) -> Matrix: ...
-
-    def is_fp8(self, name: str) -> bool: ...
-
-    def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
-        """The calibrated scale of an FP8 cache's "k" or "v", or 1. In float64, as [kv head or 1][1]."""
-
-    def digest(self, group: Group = ALONE) -> str:
-        """Equal only for equal weights, whatever the group's size."""
 
 
 class SeededWeights:
@@ -154,6 +136,7 @@ class Checkpoint:
         )
 
     def vector(self, name: str) -> torch.Tensor:
+        """It maps the file, so only the part that is copied out of it is read."""
         self._read.add(name)
         if time.monotonic() - self._reported > PROGRESS_EVERY_S:
             self._reported = time.monotonic()
@@ -172,13 +155,12 @@ class Checkpoint:
         return name in self._scales
 
     def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
+        """The calibrated scale of an FP8 cache's "k" or "v", or 1. In float64, as [kv head or 1][1]."""
         if (stored := self._kv_scales.get((layer, kind))) is None:
             return UNSCALED
         scale = stored.read().double().reshape(-1, 1)
-        if (
-            len(scale) not in (1, self._config.num_key_value_heads)
-            or not (scale.isfinite() & (scale > 0)).all()
-        ):
+        positive = (scale.isfinite() & (scale > 0)).all()
+        if len(scale) not in (1, self._config.num_key_value_heads) or not positive:
             raise UserError(
                 f"{stored.name} in {stored.path} is not one positive number, or one for each KV head. "
                 "Calibrate the model again, or leave out --kv-cache-dtype."
@@ -186,7 +168,7 @@ class Checkpoint:
         return scale
 
     def digest(self, group: Group = ALONE) -> str:
-        """Each rank hashes its share of the files' blocks."""
+        """Each rank hashes its share of the files' blocks. The result is the same for any number of ranks."""
         blocks = [(path, at) for path in self._paths for at in range(0, path.stat().st_size, DIGEST_BLOCK)]
         ours = group.shard.share(len(blocks))
         digests = torch.zeros(len(blocks), 32, dtype=torch.int32)
@@ -194,6 +176,9 @@ class Checkpoint:
             for index, digest in enumerate(threads.map(_block_digest, blocks[ours]), ours.start):
                 digests[index] = torch.tensor(list(digest))
         return hashlib.sha256(group.sum(digests.to(group.device)).cpu().numpy().tobytes()).hexdigest()
+
+
+Weights = Checkpoint | SeededWeights
 
 
 def _survey_all(paths: list[Path]) -> dict[str, Stored]:
@@ -207,9 +192,9 @@ def _survey_all(paths: list[Path]) -> dict[str, Stored]:
 def _survey(path: Path) -> list[Stored]:
     try:
         with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             return [
-                Stored(path, name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()
+                Stored(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in parts.items()
             ]
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read {path}: {error}. Download it again.") from None

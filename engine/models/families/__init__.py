@@ -15,7 +15,7 @@ Even = Annotated[int, msgspec.Meta(gt=0, multiple_of=2)]  # kernels read bfloat1
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-class Sizes(msgspec.Struct, kw_only=True):
+class Dimensions(msgspec.Struct, kw_only=True):
     vocab_size: Count
     hidden_size: Even
     intermediate_size: Even
@@ -24,10 +24,10 @@ class Sizes(msgspec.Struct, kw_only=True):
     max_position_embeddings: Count
 
 
-class Family(Sizes, kw_only=True):
+class Family(Dimensions, kw_only=True):
     """A subclass is named for its architecture. Its fields are config.json's, with transformers' defaults."""
 
-    model_types: ClassVar[tuple[str, ...]]
+    model_types: ClassVar[list[str]]
     unbuilt: ClassVar[Unbuilt] = {}  # beyond those that are refused for every family
     layer_types: list[str] | None = None
 

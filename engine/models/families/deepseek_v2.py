@@ -4,7 +4,7 @@ TOPK_METHODS = ("greedy", "group_limited_greedy")
 
 
 class DeepseekV2ForCausalLM(Family, kw_only=True):
-    model_types = ("deepseek_v2",)
+    model_types = ["deepseek_v2"]
     # With norm_topk_prob, DeepSeek's own code and transformers disagree.
     unbuilt = {"scoring_func": ("softmax",), "norm_topk_prob": (False,), "moe_layer_freq": (1,)}
     max_position_embeddings: Count = 2048

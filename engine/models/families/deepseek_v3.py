@@ -3,7 +3,7 @@ from engine.models.families.deepseek_v2 import DeepseekV2ForCausalLM
 
 
 class DeepseekV3ForCausalLM(DeepseekV2ForCausalLM):
-    model_types = ("deepseek_v3", "kimi_k2")
+    model_types = ["deepseek_v3", "kimi_k2"]
     unbuilt = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
     max_position_embeddings: Count = 4096
     first_k_dense_replace: Natural = 3

@@ -2,7 +2,7 @@ from engine.models.families import Count, Family, Json
 
 
 class LlamaForCausalLM(Family):
-    model_types = ("llama",)
+    model_types = ["llama"]
     max_position_embeddings: Count = 2048
     attention_bias: bool = False
     mlp_bias: bool = False

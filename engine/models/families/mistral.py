@@ -3,7 +3,7 @@ from engine.models.families.llama import LlamaForCausalLM
 
 
 class MistralForCausalLM(LlamaForCausalLM):
-    model_types = ("mistral", "ministral")
+    model_types = ["mistral", "ministral"]
     max_position_embeddings: Count = 131072
     sliding_window: int = 4096
 

@@ -4,7 +4,7 @@ TENSOR_NAMES = [("mlp", "block_sparse_moe"), ("gate_proj", "w1"), ("down_proj", 
 
 
 class MixtralForCausalLM(Family):
-    model_types = ("mixtral",)
+    model_types = ["mixtral"]
     max_position_embeddings: Count = 131072
     rms_norm_eps: float = 1e-5
     rope_theta: float = 1e6

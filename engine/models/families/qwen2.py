@@ -2,7 +2,7 @@ from engine.models.families import Count, Family, Json, Natural
 
 
 class Qwen2ForCausalLM(Family):
-    model_types = ("qwen2",)
+    model_types = ["qwen2"]
     max_position_embeddings: Count = 32768
     qk_norm: bool = False  # vLLM's
     use_sliding_window: bool = False

@@ -3,7 +3,7 @@ from engine.models.families.qwen2 import Qwen2ForCausalLM
 
 
 class Qwen3ForCausalLM(Qwen2ForCausalLM):
-    model_types = ("qwen3",)
+    model_types = ["qwen3"]
     head_dim: int = 128
     attention_bias: bool = False
 

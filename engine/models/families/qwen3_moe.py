@@ -2,7 +2,7 @@ from engine.models.families import Count, Family, Json, Natural
 
 
 class Qwen3MoeForCausalLM(Family):
-    model_types = ("qwen3_moe",)
+    model_types = ["qwen3_moe"]
     max_position_embeddings: Count = 32768
     attention_bias: bool = False
     use_sliding_window: bool = False

@@ -28,10 +28,10 @@ class CachedAttention:
         if scales:
             ours = loader.group.shard.kv_heads(config.num_key_value_heads)
             planes = [plane[ours] for plane in scales if plane is not None]
-            group = config.num_attention_heads // loader.group.shard.size // len(planes[0])
+            sharers = config.num_attention_heads // loader.group.shard.size // len(planes[0])
             values = planes[0][:, : config.latent.kv_lora_rank] if config.latent else planes[1]
-            before = torch.cat([planes[0].repeat_interleave(group, 0), *(1 / plane for plane in planes)])
-            after = values.repeat_interleave(group, 0)
+            before = torch.cat([planes[0].repeat_interleave(sharers, 0), *(1 / plane for plane in planes)])
+            after = values.repeat_interleave(sharers, 0)
             self._factors = before.flatten().to(loader.device), after.flatten().to(loader.device)
 
     def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:

@@ -22,9 +22,8 @@ def frequencies(config: ModelConfig) -> torch.Tensor:
             spared = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
         case YarnScaling():
             # The same idea, but the ramp is straight in the pair's index, and not in its turns.
-            fast, slow = (
-                _pair_turning(each, scaling, config) for each in (scaling.beta_fast, scaling.beta_slow)
-            )
+            fast = _pair_turning(scaling.beta_fast, scaling, config)
+            slow = _pair_turning(scaling.beta_slow, scaling, config)
             if scaling.truncate:
                 fast, slow = math.floor(fast), math.ceil(slow)
             fast, slow = max(fast, 0), min(slow, config.head_dim - 1)

@@ -3,13 +3,15 @@
 import asyncio
 import re
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
+BODY_AHEAD_BYTES = 64 << 10  # parsed before the handler asks for them
 MAX_FIELDS = 1000
 FIELD_OVERHEAD_BYTES = 150  # a tuple and two bytes objects
 PIECE_BYTES = 4 << 10  # of a head or of chunks, where a few bytes can cost a call into Python
@@ -52,7 +54,7 @@ class RequestParser(HttpToolsProtocol):
     def hungry(self) -> bool:
         if self.cycle is None:
             return not self.flow.write_paused
-        return self.cycle.more_body and len(self.cycle.body) <= HIGH_WATER_LIMIT
+        return self.cycle.more_body and len(self.cycle.body) <= BODY_AHEAD_BYTES
 
     @property
     def held_bytes(self) -> int:
@@ -88,7 +90,8 @@ class RequestParser(HttpToolsProtocol):
         """The connection's last words, unless a response has begun."""
         if not (self.cycle and self.cycle.response_started):
             fields = f"content-type: text/plain\r\ncontent-length: {len(message)}\r\nconnection: close"
-            self.transport.write(STATUS_LINE[status] + f"{fields}\r\n\r\n{message}".encode())
+            reply = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{fields}\r\n\r\n{message}"
+            self.transport.write(reply.encode())
 
     def disconnect(self) -> None:
         """Tells the handler, whether or not the transport has bytes left to write."""
@@ -96,7 +99,7 @@ class RequestParser(HttpToolsProtocol):
             self.cycle.disconnected = True
             self.cycle.message_event.set()
         self.flow.resume_writing()
-        self._unset_keepalive_if_required()
+        self._idle_timer.cancel()
         self._forget_request()
 
     def _decline_upgrade(self) -> None:
@@ -115,9 +118,7 @@ class RequestParser(HttpToolsProtocol):
 
     def _time_idleness(self) -> None:
         """Until the next head is complete. In uvicorn any byte stops this timer."""
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
-        )
+        self._idle_timer = self.loop.call_later(self.config.timeout_keep_alive, self.transport.close)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -137,7 +138,7 @@ class RequestParser(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._unset_keepalive_if_required()
+            self._idle_timer.cancel()
             self._body_left = int(dict(self.headers).get(b"content-length", 0))
             super().on_headers_complete()
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
 
 from kvtransfer import hardware
 from kvtransfer.backend import Backend, Options, Unavailable
@@ -10,20 +11,26 @@ from kvtransfer.buffers import Buffer
 
 log = logging.getLogger(__name__)
 
-GROUP = "kvtransfer.backends"
-# Best first.
+
+class BuiltIn(NamedTuple):
+    factory: str  # in kvtransfer.backends
+    rdma: bool = False  # whether it can use a card
+
+
+# Best first. `auto`, the flags' help, the benchmark, doctor and the conformance tests all follow this.
 BUILT_IN = {
-    "shm": "kvtransfer.backends.shm:open_shm",
-    "mooncake": "kvtransfer.backends.mooncake:MooncakeBackend",
-    "nixl": "kvtransfer.backends.nixl:NixlBackend",
-    "tcp": "kvtransfer.backends.tcp:TcpBackend",
+    "shm": BuiltIn("shm:open_shm"),
+    "mooncake": BuiltIn("mooncake:MooncakeBackend", rdma=True),
+    "nixl": BuiltIn("nixl:NixlBackend", rdma=True),
+    "tcp": BuiltIn("tcp:TcpBackend"),
 }
-RDMA = ("mooncake", "nixl")
+RDMA = tuple(name for name, each in BUILT_IN.items() if each.rdma)
+GROUP = "kvtransfer.backends"
 NO_CARD = "no RDMA device is up and accessible (`kvbaton doctor` says more)"
 
 
 def known_backends() -> dict[str, EntryPoint]:
-    ours = {name: EntryPoint(name, target, GROUP) for name, target in BUILT_IN.items()}
+    ours = {name: EntryPoint(name, f"{GROUP}.{each.factory}", GROUP) for name, each in BUILT_IN.items()}
     return ours | {point.name: point for point in entry_points(group=GROUP) if point.name not in ours}
 
 
@@ -31,13 +38,13 @@ def plan(choice: str, *, has_cards: bool, require_rdma: bool) -> list[str]:
     """The backends that it stands for. Raises Unavailable for whatever can be known without opening one."""
     if choice != "auto" and choice not in (known := known_backends()):
         raise Unavailable(f"there is no transfer backend {choice!r}. Choose from: auto, {', '.join(known)}.")
-    if require_rdma and choice in ("shm", "tcp"):
-        raise Unavailable(f"RDMA is required, and {choice} never uses it. Choose mooncake, nixl or auto.")
+    if require_rdma and choice in BUILT_IN and choice not in RDMA:
+        raise Unavailable(f"RDMA is required, and {choice} never uses it. Choose {', '.join(RDMA)} or auto.")
     if require_rdma and not has_cards:
         raise Unavailable(f"RDMA is required, but {NO_CARD}. Mend that, or do not require it.")
     if choice != "auto":
         return [choice]
-    # Without a card those two are slower than tcp.
+    # Without a card the RDMA ones are slower than tcp.
     return list(RDMA) if require_rdma else [name for name in BUILT_IN if has_cards or name not in RDMA]
 
 

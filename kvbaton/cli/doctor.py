@@ -153,7 +153,8 @@ def backends(gpus: int) -> Iterator[Finding]:
         except Unavailable as error:
             yield Finding(name, "does not load", str(error).removeprefix(f"{name}: "))
     if has_cards and not any(map(registry.is_rdma, found)):
-        yield Finding("RDMA", "no backend can use it", "Mend mooncake or nixl, as above.", serious=True)
+        cure = f"Mend {' or '.join(registry.RDMA)}, as above."
+        yield Finding("RDMA", "no backend can use it", cure, serious=True)
 
 
 def etcd_endpoints(settings: Settings) -> Iterator[Finding]:

@@ -31,10 +31,10 @@ class Case(NamedTuple):
     environment: dict = {}  # noqa: RUF012
 
 
-CASES = {name: Case(name) for name in ("tcp", "shm", "mooncake", "nixl")}
+CASES = {name: Case(name) for name in registry.known_backends()}
 # A source without cross-memory attach stands in for one on another host.
 CASES["nixl-over-tcp"] = Case("nixl", "cpu", {"UCX_TLS": "tcp"})
-ON_GPU = {f"{name}-cuda": Case(name, "cuda") for name in ("tcp", "shm", "mooncake", "nixl")}
+ON_GPU = {f"{name}-cuda": Case(name, "cuda") for name in registry.known_backends()}
 
 
 @pytest.fixture(params=[*CASES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_GPU)])

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from kvtransfer.backend import Options, Piece, Poll, ReadInDoubt, TransferError, Unavailable
-from kvtransfer.backends.polling import Poller, split
+from kvtransfer.backends.polling import Poller, subdivide
 from kvtransfer.buffers import Buffer
 
 # Pieces in flight for one read. A restarted peer refuses TCP's at one to four a second, and each must end.
@@ -101,7 +101,7 @@ class MooncakeConnection:
     def read(self, pieces: list[Piece]) -> None:
         # One byte is posted whole or not at all. So a lost peer or card is refused with nothing in doubt.
         scout = pieces[0]._replace(size=1)
-        self._poller.run(map(self._post, chain([scout], split(pieces, MAX_PIECE_BYTES))))
+        self._poller.run(map(self._post, chain([scout], subdivide(pieces, MAX_PIECE_BYTES))))
 
     def _post(self, piece: Piece) -> Poll:
         ours, theirs = [self._buffer.address + piece.local], [self._base + piece.remote]

@@ -21,7 +21,7 @@ import msgspec
 
 from kvtransfer import cuda, hardware
 from kvtransfer.backend import Options, Piece, Poll, ReadInDoubt, TransferError, Unavailable
-from kvtransfer.backends.polling import Poller, split
+from kvtransfer.backends.polling import Poller, subdivide
 from kvtransfer.buffers import Buffer
 
 log = logging.getLogger(__name__)
@@ -223,7 +223,7 @@ class NixlConnection:
 
 def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
-    for piece in split(pieces, BATCH_BYTES):
+    for piece in subdivide(pieces, BATCH_BYTES):
         batch.append(piece)
         if (size := size + piece.size) >= BATCH_BYTES:
             yield batch

@@ -17,7 +17,7 @@ def pause(started: float) -> None:
     time.sleep(min(max((time.monotonic() - started) * OVERSHOOT, SHORTEST_S), LONGEST_S))
 
 
-def split(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
+def subdivide(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
     for remote, local, size in pieces:
         for done in range(0, size, most):
             yield Piece(remote + done, local + done, min(most, size - done))

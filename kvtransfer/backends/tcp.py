@@ -194,7 +194,7 @@ def _hang_up(connection: socket.socket) -> None:
 
 
 def _configure(connection: socket.socket, timeout: float, *timed: int) -> None:
-    # The kernel's time-outs, unlike Python's, let one call move many pages without taking the GIL back.
+    # The kernel's time-outs, unlike Python's, let one call carry many pages without taking the GIL back.
     connection.setblocking(True)
     for option in timed:
         connection.setsockopt(
@@ -215,15 +215,15 @@ def _fill(connection: socket.socket, views: list[memoryview]) -> None:
 
 
 def _move(call: Callable[[list[memoryview]], int], views: list[memoryview]) -> None:
-    """Repeats a scatter or gather call until it has moved every byte."""
+    """Repeats a scatter or gather call until it has carried every byte."""
     views = [view for view in views if view]
     while views:
-        moved, done = call(views), 0
-        if not moved:
+        carried, done = call(views), 0
+        if not carried:
             raise ConnectionError("the peer closed the connection")
-        while done < len(views) and moved >= len(views[done]):
-            moved -= len(views[done])
+        while done < len(views) and carried >= len(views[done]):
+            carried -= len(views[done])
             done += 1
         del views[:done]
-        if moved:
-            views[0] = views[0][moved:]
+        if carried:
+            views[0] = views[0][carried:]

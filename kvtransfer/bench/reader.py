@@ -182,10 +182,10 @@ class Reader:
             self._channel.send(Blast(size))
             self._channel.fill(target.data)
 
-        def timed(move: Callable[[], None]) -> float:
+        def timed(copy: Callable[[], None]) -> float:
             self._wipe(size)
             start = time.perf_counter()
-            move()
+            copy()
             return time.perf_counter() - start
 
         if path in LOCAL_PATHS:

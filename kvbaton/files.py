@@ -62,3 +62,10 @@ def check_plot(path: str) -> None:
         )
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("--plot needs matplotlib. Install kvbaton's plot extra.")
+
+
+def save_plot(figure: Any, path: str) -> None:
+    try:
+        figure.savefig(path, dpi=120)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. Give --plot another file.") from None

@@ -7,22 +7,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from common.errors import UserError
+from kvbaton.files import save_plot
 from kvtransfer.bench.reader import Result
 
 FORMAT_VERSION = 1
-NUMBERS = [
-    "page",
-    "total",
-    "at once",
-    "GB/s",
-    "limit",
-    "of limit",
-    "p50 ms",
-    "p99 ms",
-    "cores: reader",
-    "source",
-]
+SPEED = "page", "total", "at once", "GB/s", "limit", "of limit"
+COST = "p50 ms", "p99 ms", "cores: reader", "source"
 
 
 def show(results: list[Result], left_out: dict[str, str], *, as_json: bool) -> None:
@@ -30,9 +20,10 @@ def show(results: list[Result], left_out: dict[str, str], *, as_json: bool) -> N
         report = {"version": FORMAT_VERSION, "results": results, "left_out": left_out}
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
         return
-    numbers = (Column(name, justify="right") for name in NUMBERS)
+    numbers = (Column(name, justify="right") for name in SPEED + COST)
     table = Table("path", *numbers, "limit is", "bytes", box=None, pad_edge=False)
     for result in results:
+        cost = result.p50_ms, result.p99_ms, result.reader_cores, result.source_cores
         table.add_row(
             Text(" ".join([result.path, *result.cards])),
             _size(result.page_bytes),
@@ -41,10 +32,7 @@ def show(results: list[Result], left_out: dict[str, str], *, as_json: bool) -> N
             f"{result.gb_per_s:.3g}",
             f"{result.limit_gb_per_s:.3g}",
             f"{result.gb_per_s / result.limit_gb_per_s:.0%}",
-            *(
-                f"{value:.2f}"
-                for value in (result.p50_ms, result.p99_ms, result.reader_cores, result.source_cores)
-            ),
+            *(f"{value:.2f}" for value in cost),
             result.limit,
             "right" if result.verified else "WRONG",
         )
@@ -85,10 +73,7 @@ def plot(results: list[Result], path: str) -> None:
             axes.plot(pages, limits, marker="_", linestyle="--", linewidth=0.8, color=drawn.get_color())
         axes.set(title=f"{name} (dashed: {line[0].limit})", xlabel="page", ylabel="GB/s", ylim=(0, None))
         axes.legend(fontsize="small")
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Give --plot another file.") from None
+    save_plot(figure, path)
 
 
 def _size(count: int) -> str:

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 
-from common.errors import UserError
 from kvbaton.bench.serve.results import GOOD_SHARE, Report
+from kvbaton.files import save_plot
 
 
 @rc_context({"text.parse_math": False})  # a label may have dollar signs
@@ -35,10 +35,7 @@ def plot(reports: list[Report], path: str) -> None:
     keys = [Line2D([], [], marker="o", color=f"C{place}") for place in range(len(reports))]
     labels = [f"{each.label} ({each.slo})" if each.slo else each.label for each in reports]
     figure.legend(keys, labels, loc="outside lower center", ncols=2, frameon=False)
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Give --plot another file.") from None
+    save_plot(figure, path)
 
 
 def _latency(axes: Axes, report: Report, name: str, figures: tuple[str, ...], color: str) -> None:

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -44,15 +43,21 @@ def tiny(tmp_path_factory) -> Path:
 
 @pytest.fixture(scope="session")
 def talker(tmp_path_factory, smollm) -> Path:
-    """A small seeded Llama with a real tokenizer, and defaults of its own."""
-    from tests.support.models import save_llama
+    """A small seeded Llama with a small tokenizer, and defaults of its own."""
+    from tests.support.models import SMALL_VOCABULARY, add_tokenizer, save_llama
 
-    folder = save_llama(tmp_path_factory.mktemp("talker"), vocab_size=49152)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(smollm / name, folder)
+    folder = save_llama(tmp_path_factory.mktemp("talker"), vocab_size=SMALL_VOCABULARY)
+    add_tokenizer(folder, smollm)
     defaults = {"eos_token_id": [2, 77], "do_sample": True, "temperature": 3.0, "top_k": 50}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     return folder
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    from tests.support.faults import Faults
+
+    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture

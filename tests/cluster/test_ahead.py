@@ -1,13 +1,12 @@
 """Decode workers that schedule a step while the last one runs, against one that does not."""
 
 import signal
-import sys
 
 import pytest
 
-from tests.support import worker_ahead
+from tests.support.faults import run_ahead
 from tests.support.forked import ForkedServer
-from tests.support.processes import Server, at_once, token_of
+from tests.support.processes import at_once, token_of
 
 CASES = [
     {},
@@ -25,16 +24,16 @@ def answers(server):
 
 @pytest.fixture(scope="module")
 def plain(talker):
-    with Server("up", "--model", talker, "--prefill", 0) as server:
+    with ForkedServer("up", "--model", talker, "--prefill", 0) as server:
         yield server.ready()
 
 
 def test_answers_are_the_same_through_a_pair_on_two_ranks_and_after_failover(talker, plain):
-    flags, program = ("--model", talker, "--kv-cache-tokens", 512), [sys.executable, worker_ahead.__file__]
+    flags = "--model", talker, "--kv-cache-tokens", 512
     with (
-        Server("prefill", *flags, program=program) as prefill,
-        Server("decode", *flags, "--tp", 2, program=program) as group,
-        Server("decode", *flags, program=program) as single,
+        ForkedServer("prefill", *flags, prepare=[run_ahead]) as prefill,
+        ForkedServer("decode", *flags, "--tp", 2, prepare=[run_ahead]) as group,
+        ForkedServer("decode", *flags, prepare=[run_ahead]) as single,
     ):
         expected, split = answers(plain), ("--disaggregate", "always")
         assert [choices[0][1] for choices in expected] == ["length"] * 3 + ["stop"] * 2

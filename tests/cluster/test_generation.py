@@ -75,7 +75,7 @@ def test_a_batch_with_choices_and_scores_streams_what_it_answers(fleet, talker):
 @pytest.mark.parametrize(
     "options",
     [
-        {"repetition_penalty": 1.3},
+        {"repetition_penalty": 3},
         {"frequency_penalty": 1.5},
         {"presence_penalty": 2},
         {"frequency_penalty": -0.5, "presence_penalty": 1, "repetition_penalty": 1.1},

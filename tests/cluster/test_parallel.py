@@ -7,10 +7,9 @@ import signal
 import psutil
 import pytest
 
-from tests.support.flipping import Flips
 from tests.support.forked import ForkedServer, split_cluster
 from tests.support.models import assert_greedy, save_llama
-from tests.support.processes import Server, alive, at_once, eventually, free_port, token_of
+from tests.support.processes import alive, at_once, eventually, free_port, token_of
 
 LENGTHS = [1, 16, 17, 75]
 
@@ -54,8 +53,10 @@ def check_pairs(model, pairs, *flags):
                 assert balancer.idle()[1]["prompt_tokens_computed"] == balancer.cluster()["retries"] == 0
 
 
-def test_a_real_model_between_sizes_of_one_and_three(smollm):
-    check_pairs(smollm, [(3, 1), (1, 3), (3, 3)])
+def test_between_sizes_of_one_and_three(tmp_path):
+    """The default model's heads, and sizes that three does not divide."""
+    shape = {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}
+    check_pairs(save_llama(tmp_path, tie_word_embeddings=True, **shape), [(3, 1), (1, 3), (3, 3)])
 
 
 def test_more_ranks_than_kv_heads(tmp_path):
@@ -63,18 +64,19 @@ def test_more_ranks_than_kv_heads(tmp_path):
     check_pairs(model, [(2, 4), (4, 2)], "--transfer-backend", "tcp")
 
 
-def test_each_ranks_copy_of_a_head_is_checked_and_so_is_a_prefix_fetch(tmp_path, monkeypatch):
+def test_each_ranks_copy_of_a_head_is_checked_and_so_is_a_prefix_fetch(tmp_path, faults):
     model = save_llama(tmp_path / "model", num_attention_heads=8, num_key_value_heads=2)
-    flips, prompt = Flips(tmp_path, monkeypatch), list(range(20))
-    with split_cluster("--model", model, "--kv-cache-tokens", 1024, decode=(4,)) as (server, *_):
+    prompt = list(range(20))
+    flags = "--model", model, "--kv-cache-tokens", 1024
+    with split_cluster(*flags, decode=(4,), prepare=[faults]) as (server, *_):
         for rank in range(4):
-            flips.next_read(rank)
+            faults.flip_next_read(rank)
             assert_greedy(model, prompt, server.tokens(prompt, 3, cache_salt=f"rank {rank}"))
             server.tokens(prompt, 3, cache_salt=f"sound {rank}")  # or the pair would be rested
         for salt in ("sound", "flipped"):
             turn = prompt + server.tokens(prompt, 50, cache_salt=salt)
             if salt == "flipped":
-                flips.next_read()
+                faults.flip_next_read()
             assert_greedy(model, turn, server.tokens(turn, 1, cache_salt=salt))
         prefill, decode = server.idle()
         assert (decode["checksum_failures"], server.cluster()["retries"]) == (4, 4)
@@ -82,18 +84,20 @@ def test_each_ranks_copy_of_a_head_is_checked_and_so_is_a_prefix_fetch(tmp_path,
 
 
 @pytest.mark.parametrize(("rank", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGKILL)])
-def test_a_lost_rank_ends_its_group_and_the_stream_goes_on(tiny, rank, number):
+def test_a_lost_rank_ends_its_group_and_the_stream_goes_on(tiny, faults, rank, number):
     with (
-        ForkedServer("decode", "--model", tiny, "--tp", 2) as group,
+        ForkedServer("decode", "--model", tiny, "--tp", 2, prepare=[faults]) as group,
         ForkedServer("decode", "--model", tiny) as single,
         ForkedServer("lb", "--decode", group.url, single.url, "--policy", "round-robin") as balancer,
     ):
         balancer.workers(2)
         ranks = group.family()
-        with balancer.stream([1, 2], 1000) as one, balancer.stream([1, 2], 1000) as other:
-            answers = [[token_of(next(events))] for events in (one, other)]
-            ranks[rank].send_signal(number)
-            for answer, events in zip(answers, (one, other), strict=True):
+        with contextlib.ExitStack() as stack:
+            with faults.slow_steps():
+                streams = [stack.enter_context(balancer.stream([1, 2], 100)) for _ in range(2)]
+                answers = [[token_of(next(events))] for events in streams]
+                ranks[rank].send_signal(number)
+            for answer, events in zip(answers, streams, strict=True):
                 answer += map(token_of, events)
         assert answers[0] == answers[1]
         assert_greedy(tiny, [1, 2], answers[0])
@@ -102,10 +106,10 @@ def test_a_lost_rank_ends_its_group_and_the_stream_goes_on(tiny, rank, number):
         eventually(lambda: not any(map(alive, ranks)), 20)
 
 
-def test_ranks_agree_after_an_abort_and_after_one_ranks_failed_read(tiny):
+def test_ranks_agree_after_an_abort_and_after_one_ranks_failed_read(tiny, faults):
     flags = "--tp", 2, "--transfer-backend", "tcp", "--max-running-requests", 1, "--chunked-prefill-size", 64
-    with Server("up", "--model", tiny, "--disaggregate", "always", *flags) as server:
-        with server.ready().stream([3] * 30_000, 9):
+    with ForkedServer("up", "--model", tiny, "--disaggregate", "always", *flags, prepare=[faults]) as server:
+        with faults.slow_steps(), server.ready().stream([3] * 30_000, 9):
             eventually(lambda: server.cluster()["workers"][1]["kv_bytes_received"])
         prefill, decode = server.idle()
         assert prefill["prompt_tokens_computed"] < 30_000

@@ -19,7 +19,7 @@ class EtcdServer:
             pytest.skip("etcd is not installed (Debian: etcd-server)")
         self.folder, self.process, self._flags = folder, None, []
         self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{free_port()}"
-        self._peer, self._tls = f"http://127.0.0.1:{free_port()}", True
+        self._peer, self._tls = f"http://127.0.0.1:{free_port()}", False
         if certificate:
             self._flags = ["--cert-file", certificate[0], "--key-file", certificate[1]]
             self._flags += ["--trusted-ca-file", certificate[0], "--client-cert-auth"]

@@ -1,44 +1,57 @@
-"""Servers forked from a process that has imported torch already, so that each starts in a moment."""
+"""Commands forked from a process that has imported torch already, so that each starts in a moment.
+
+Their children are forked too: the workers of `kvbaton up`, and a worker's other ranks. A variable that a
+library reads as it is imported, such as HF_HUB_OFFLINE, has no effect here.
+"""
 
 import contextlib
+import ctypes
+import gc
 import multiprocessing
 import os
+import runpy
+import signal
+import subprocess
 import sys
 import tempfile
+import traceback
+from pathlib import Path
 
-import httpx
-
-from tests.support.processes import Server, free_port
+from tests.support.processes import Server
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        __name__,
-        "kvbaton.cli.main",
-        "kvbaton.launch.node",
-        "engine.worker.leader",
-        "engine.worker.follower",
-        "loadbalancer.http.app",
-        "transformers.models.auto.tokenization_auto",
-    ]
-)
+_context.set_forkserver_preload(["tests.support.warm"])
 
 
-class _Command(_context.Process):
-    """With as much of Popen's interface as `Server` uses."""
+class Forked(_context.Process):
+    """The `kvbaton` command, with as much of Popen's interface as the tests use.
 
-    def __init__(self, arguments, log):
+    `prepare` has functions for it to call first, whose patches its children inherit. `inside` is the start of
+    a command line, such as `ip netns exec NAME`, whose network and mounts it takes for its own.
+    """
+
+    def __init__(self, arguments, stdout, stderr, environment, *, cwd=None, prepare=(), inside=()):
         super().__init__()
-        self._arguments, self._log = arguments, log
+        self._arguments, self._outputs = list(map(str, arguments)), {1: stdout, 2: stderr}
+        self._environment, self._cwd = dict(environment), cwd or os.getcwd()
+        self._prepare, self._inside = prepare, inside
+        self.start()
 
     def run(self):
-        from kvbaton.cli import main as cli
+        from kvbaton.cli.main import main
 
-        for stream in (1, 2):
-            os.dup2(os.open(self._log, os.O_WRONLY | os.O_APPEND), stream)
-        os.environ.update(KVBATON_DEVICE="cpu", KVBATON_THREADS="1")
+        for stream, path in self._outputs.items():
+            os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream)
+        if self._inside:
+            _enter(self._inside)
+        os.chdir(self._cwd)
+        os.environ.clear()
+        os.environ.update(self._environment)
+        subprocess.Popen = _ForkingPopen
+        for patch in self._prepare:
+            patch()
         sys.argv = ["kvbaton", *self._arguments]
-        cli.main()
+        main()
 
     def poll(self):
         return self.exitcode
@@ -47,30 +60,78 @@ class _Command(_context.Process):
         self.join(timeout)
         return self.exitcode
 
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _enter(prefix):
+    libc = ctypes.CDLL(None, use_errno=True)
+    with subprocess.Popen([*prefix, "cat"], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat:
+        cat.stdin.write(b"\n")
+        assert cat.stdout.readline()  # so it is inside
+        for kind in ("net", "mnt"):
+            with open(f"/proc/{cat.pid}/ns/{kind}") as namespace:
+                if libc.setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace")
+
+
+class _ForkingPopen(subprocess.Popen):
+    """Popen makes the child with its pipes and its process group, and the child never reaches its exec."""
+
+    def __init__(self, command, **options):
+        if list(command[:3]) == [sys.executable, "-P", "-m"] and command[3].startswith("kvbaton."):
+            options["preexec_fn"] = lambda: _run_module(command[3:], options["env"], options["pass_fds"])
+        super().__init__(command, **options)
+
+
+def _run_module(arguments, environment, passed):
+    """Sheds what an exec would: descriptors, signal handlers and the environment."""
+    gc.enable()
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    # They are blanked and not closed, since the parent's objects still own their numbers.
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, null, *passed}:
+        os.dup2(null, descriptor, inheritable=False)
+    os.environ.clear()
+    os.environ.update(environment)
+    _parents_stdin, sys.stdin, sys.argv = sys.stdin, open(0), list(arguments)  # noqa: SIM115
+    try:
+        runpy.run_module(arguments[0], run_name="__main__")
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def run_forked(*arguments, timeout=120, **options):
+    """Like subprocess.run on the `kvbaton` command, with its output as text."""
+    with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
+        process = Forked(arguments, stdout.name, stderr.name, os.environ, **options)
+        if (code := process.wait(timeout)) is None:
+            process.kill()
+            raise subprocess.TimeoutExpired(arguments, timeout)
+        outputs = (Path(each.name).read_text() for each in (stdout, stderr))
+        return subprocess.CompletedProcess(arguments, code, *outputs)
+
 
 class ForkedServer(Server):
-    def __init__(self, command, *flags):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False)
-        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        self.process = _Command([command, "--port", str(self.port), *map(str, flags)], self._log.name)
-        self.process.start()
+    """It takes `prepare` and `inside` as Forked does."""
+
+    def _start(self, arguments, environment, **options):
+        log, environment = self._log.name, environment | {"KVBATON_THREADS": "1"}
+        return Forked(arguments, log, log, environment, **options)
 
 
 @contextlib.contextmanager
-def split_cluster(*flags, prefill=(1,), decode=(1,)):
+def split_cluster(*flags, prefill=(1,), decode=(1,), prepare=()):
     """A load balancer that hands off every prompt, and then its workers, of these tensor-parallel sizes."""
     with contextlib.ExitStack() as stack:
 
         def start(role, size):
-            # Each rank is a node, since a node would start its other ranks without forking.
-            group = "--tp", size, "--nnodes", size, "--dist-init-addr", f"127.0.0.1:{free_port()}"
-            ranks = [
-                stack.enter_context(ForkedServer(role, *flags, *group, "--node-rank", rank))
-                for rank in range(size)
-            ]
-            return ranks[0]
+            return stack.enter_context(ForkedServer(role, *flags, "--tp", size, prepare=prepare))
 
         workers = [start("prefill", size) for size in prefill] + [start("decode", size) for size in decode]
         urls = [worker.ready().url for worker in workers]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import shutil
 from array import array
 
 import msgspec
@@ -35,6 +36,7 @@ TINY = {
     "eos_token_id": None,
     "initializer_range": 0.2,
 }
+PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4  # of TINY: tokens, layers, KV heads, K and V, channels, float32
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 48}
 DEEPSEEK = EXPERTS | {
@@ -61,6 +63,7 @@ FAMILIES = {family.model_types[0]: {} for family in known_families().values()} |
     "deepseek_v2": DEEPSEEK | {"topk_method": "group_limited_greedy"},
     "deepseek_v3": DEEPSEEK,
 }
+SMALL_VOCABULARY = 1024
 GREEDY = Draw(Sampling(), 0, 0)
 
 
@@ -77,6 +80,22 @@ def save_model(folder, family, seed=0, shard="1GB", **changes):
 
 def save_llama(folder, seed=0, shard="1GB", **changes):
     return save_model(folder, "llama", seed, shard, **changes)
+
+
+def add_tokenizer(folder, source):
+    """The first SMALL_VOCABULARY tokens of a real BPE tokenizer. The whole is slow to load."""
+    (folder / "tokenizer.json").write_text(_shortened(source / "tokenizer.json"))
+    shutil.copy(source / "tokenizer_config.json", folder)
+
+
+@functools.cache
+def _shortened(path):
+    tokenizer = json.loads(path.read_text())
+    model = tokenizer["model"]
+    kept = model["vocab"] = {token: at for token, at in model["vocab"].items() if at < SMALL_VOCABULARY}
+    merges = (each.split(" ") if isinstance(each, str) else each for each in model["merges"])
+    model["merges"] = [pair for pair in merges if {*pair, "".join(pair)} <= kept.keys()]
+    return json.dumps(tokenizer)
 
 
 def edit_config(folder, **changes):

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -67,20 +68,19 @@ def at_once(call, items):
 class Server:
     """One command, such as `up`, `lb` or `decode`. Leaving the block ends it and its children."""
 
-    def __init__(self, command, *flags, port=None, program=KVBATON, cwd=None, device="cpu"):
+    def __init__(self, command, *flags, port=None, device="cpu", **options):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False)
+        # It speaks no TLS, and certificates are slow to load.
+        self.http = httpx.Client(base_url=self.url, timeout=200, trust_env=False, verify=False)
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*program, command, "--port", str(self.port), *map(str, flags)],
-            stdout=self._log,
-            stderr=self._log,
-            cwd=cwd,
-            env=os.environ
-            | {"KVBATON_DEVICE": device}
-            | ({} if command == "up" else {"KVBATON_THREADS": "1"}),
-        )
+        variables = {"KVBATON_DEVICE": device} | ({} if command == "up" else {"KVBATON_THREADS": "1"})
+        arguments = [command, "--port", str(self.port), *map(str, flags)]
+        self.process = self._start(arguments, os.environ | variables, **options)
+
+    def _start(self, arguments, environment, program=KVBATON, cwd=None):
+        command, log = [*program, *arguments], self._log
+        return subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=environment)
 
     def __enter__(self):
         return self
@@ -127,19 +127,32 @@ class Server:
     def workers(self, count, timeout=120):
         return eventually(lambda: len(rows := self.cluster()["workers"]) == count and rows, timeout)
 
+    def busiest(self, role):
+        rows = [row for row in self.cluster()["workers"] if row["role"] == role]
+        return max(rows, key=lambda row: row["load_tokens"])
+
     def idle(self):
         """The workers' rows once all work has ended, and every page has been let go."""
 
         def rows():
-            workers = self.cluster()["workers"]
+            cluster = self.cluster()
+            workers = cluster["workers"]
             busy = (
                 row["running"] + row["waiting"] + row["pages"]["in_use"] + row["pages"]["quarantined"]
                 for row in workers
             )
-            return not any(busy) and workers
+            return not (cluster["requests"] or any(busy)) and all(map(self._is_current, workers)) and workers
 
-        time.sleep(1)  # the most that /cluster may be stale
-        return eventually(rows, 20)
+        return eventually(rows, 40)
+
+    def _is_current(self, row):
+        """A row of /cluster is as old as the last ping, but a worker's own metrics are never stale."""
+        page = self.http.get(f"{row['url']}/metrics", timeout=2).text
+        told = {f"{name}_total": count for name, count in row.items()} | row["pages"]
+        told |= {"requests_waiting": row["waiting"], "requests_running": row["running"]}
+        samples = re.findall(r'^kvbaton_(\w+)\{role="\w+"(?:,state="(\w+)")?\} (\S+)$', page, re.MULTILINE)
+        live = {state or name: float(value) for name, state, value in samples}
+        return live and all(told[name] == live[name] for name in told.keys() & live.keys())
 
     def complete(self, prompt, max_tokens, **options):
         body = _body(prompt, max_tokens, options)

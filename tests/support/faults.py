@@ -1,0 +1,92 @@
+"""Patches for forked servers to `prepare` with, and a test's handle on them while the servers run."""
+
+import contextlib
+import time
+from concurrent.futures import Future
+from functools import partial
+
+SLOW_STEP_S = 0.05
+AHEAD = "a step ahead"
+
+
+class Faults:
+    """Give it to `prepare`. The workers hear of each fault through a file in the folder."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def flip_next_read(self, rank=0, share=0.0):
+        """One byte of it, as a faulty card would. `share` is how far into the read, from 0 to 1."""
+        (self._folder / f"flip {rank}").write_text(str(share))
+
+    def slow_steps(self):
+        """Within this block a stream of a hundred tokens lasts for seconds, and costs next to nothing."""
+        return self._flag("slow")
+
+    def stalled_steps(self):
+        """Within this block no step begins, though the workers answer all else."""
+        return self._flag("stalled")
+
+    @contextlib.contextmanager
+    def _flag(self, name):
+        (self._folder / name).touch()
+        try:
+            yield
+        finally:
+            (self._folder / name).unlink()
+
+    def __call__(self):
+        from engine.runner.runner import Runner
+        from engine.worker import mover
+
+        def run(*arguments, real=Runner.run):
+            if (self._folder / "slow").exists():
+                time.sleep(SLOW_STEP_S)
+            while (self._folder / "stalled").exists():
+                time.sleep(0.02)
+            return real(*arguments)
+
+        def open_transport(settings, rank, buffer, *others, real=mover.open_transport):
+            transport = real(settings, rank, buffer, *others)
+            transport.read = partial(_read, transport.read, buffer, self._folder / f"flip {rank}")
+            return transport
+
+        Runner.run, mover.open_transport = run, open_transport
+
+
+def _read(real, buffer, trigger, peer, pieces):
+    """The flip comes after the real backend has read, and before anyone is told so."""
+
+    def landed(reading):
+        if reading.exception():
+            told.set_exception(reading.exception())
+            return
+        if share is not None:
+            piece = pieces[round(share * (len(pieces) - 1))]
+            buffer.array[piece.local + round(share * (piece.size - 1)) | 3] ^= 0x40  # a float32's exponent
+        told.set_result(None)
+
+    told, share = Future(), _take(trigger)
+    real(peer, pieces).add_done_callback(landed)
+    return told
+
+
+def _take(trigger):
+    """Of the workers that find it at once, only one can remove it."""
+    with contextlib.suppress(FileNotFoundError):
+        share = float(trigger.read_text())
+        trigger.unlink()
+        return share
+    return None
+
+
+def run_ahead():
+    """The CPU is given its next step early, as a GPU is. Each time, it prints AHEAD."""
+    from engine.runner.runner import Runner
+
+    def run(self, spans, ahead=None, real=Runner.run):
+        if ahead:
+            print(AHEAD, flush=True)
+        return real(self, spans, ahead)
+
+    Runner.run, Runner.runs_ahead = run, True

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
-from typing import NamedTuple
 
 from kvtransfer import hardware
 from kvtransfer.backend import Backend, Options, Unavailable
@@ -11,26 +10,20 @@ from kvtransfer.buffers import Buffer
 
 log = logging.getLogger(__name__)
 
-
-class BuiltIn(NamedTuple):
-    factory: str  # in kvtransfer.backends
-    rdma: bool = False  # whether it can use a card
-
-
-# Best first. `auto`, the flags' help, the benchmark, doctor and the conformance tests all follow this.
-BUILT_IN = {
-    "shm": BuiltIn("shm:open_shm"),
-    "mooncake": BuiltIn("mooncake:MooncakeBackend", rdma=True),
-    "nixl": BuiltIn("nixl:NixlBackend", rdma=True),
-    "tcp": BuiltIn("tcp:TcpBackend"),
-}
-RDMA = tuple(name for name, each in BUILT_IN.items() if each.rdma)
 GROUP = "kvtransfer.backends"
+# Best first: each one's factory in kvtransfer.backends, and whether it can use an RDMA card.
+BUILT_IN = {
+    "shm": ("shm:open_shm", False),
+    "mooncake": ("mooncake:MooncakeBackend", True),
+    "nixl": ("nixl:NixlBackend", True),
+    "tcp": ("tcp:TcpBackend", False),
+}
+RDMA = tuple(name for name, (_, rdma) in BUILT_IN.items() if rdma)
 NO_CARD = "no RDMA device is up and accessible (`kvbaton doctor` says more)"
 
 
 def known_backends() -> dict[str, EntryPoint]:
-    ours = {name: EntryPoint(name, f"{GROUP}.{each.factory}", GROUP) for name, each in BUILT_IN.items()}
+    ours = {name: EntryPoint(name, f"{GROUP}.{factory}", GROUP) for name, (factory, _) in BUILT_IN.items()}
     return ours | {point.name: point for point in entry_points(group=GROUP) if point.name not in ours}
 
 

@@ -44,9 +44,6 @@ log = logging.getLogger(__name__)
 REDIAL_S = 0.5
 TICK_S = 1.0
 HTTP_TIMEOUT_S = 5.0
-# Counted in pings and not in seconds, so that a pause of our own is not blamed on a worker.
-MAX_UNANSWERED_PINGS = 10
-
 MAX_REGISTERED = 1024
 
 
@@ -213,20 +210,14 @@ class Cluster:
             return text
 
     async def _serve(self, url: str, link: Link, worker: Worker) -> None:
-        unanswered = 0
-
         def deliver(message: FromWorker) -> None:
-            nonlocal unanswered
-            unanswered = 0
             self.dispatcher.receive(worker, message)
             self._act()
 
         async def ping() -> None:
-            nonlocal unanswered
-            while unanswered < MAX_UNANSWERED_PINGS:
+            while not worker.lost:
                 self.dispatcher.ping(worker)
                 self._act()
-                unanswered += 1
                 await asyncio.sleep(PING_EVERY_S)
             raise ConnectionError(f"no answer from {worker.id}")
 

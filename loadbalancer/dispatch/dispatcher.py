@@ -5,7 +5,6 @@ Recovery has one owner, and this is it. A worker that cannot go on only says so.
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -31,30 +30,28 @@ from common.messages import (
     Pace,
     Ping,
     Prefill,
-    PrefixFetch,
     PromptsDropped,
     RoleName,
     Score,
     Scored,
     Status,
-    Submit,
-    Task,
     Token,
     Tokens,
     ToWorker,
     Unified,
 )
 from common.settings import BalancerSettings
-from loadbalancer.dispatch.flights import Flight, ReplyState, SharedPrompt, WeightsChanged
+from loadbalancer.dispatch.flights import Attempt, Flight, ReplyState, SharedPrompt, WeightsChanged
+from loadbalancer.dispatch.states import Decoding, HandingOff, MigrationAsked, Prefilling, Stranded, Unrouted
 from loadbalancer.errors import ApiError, unavailable
 from loadbalancer.routing.auto_balance import AutoBalance, check_change
-from loadbalancer.routing.estimates import PAUSE_SHARE, PrefillEstimate, Targets
+from loadbalancer.routing.choice import Route
+from loadbalancer.routing.estimates import PAUSE_SHARE, Targets
 from loadbalancer.routing.fleet import PendingPrefill, Worker
-from loadbalancer.routing.router import Route, Router
+from loadbalancer.routing.router import Router
 
 MAX_ATTEMPTS = 4  # in a row without progress, so that a request which kills workers kills few
 PROGRESS_TOKENS = 8
-MAX_FETCH_PATIENCE_S = 5.0
 MAX_LOST = 4096  # workers that are remembered, in case they come back
 
 
@@ -85,14 +82,6 @@ class Retried(NamedTuple):
 Action = Send | Deliver | Scored | GiveUp | Retried
 
 
-@dataclass
-class _Stranded:
-    """No worker can take it now, but one may be restarting."""
-
-    error: ApiError
-    deadline: float | None = None
-
-
 class Dispatcher:
     def __init__(self, router: Router, patience: float, balance: AutoBalance | None) -> None:
         """`patience` is how long a request that has lost its last worker waits for another."""
@@ -100,7 +89,6 @@ class Dispatcher:
         self.retries = self.migrations = self.role_changes = 0
         self.queued: set[str] = set()  # requests that no decode worker has sent a token of yet
         self._flights: dict[str, Flight] = {}
-        self._stranded: dict[Flight, _Stranded] = {}
         self._lost: dict[str, bool] = {}  # and whether each has missed a flush
         self._actions: list[Action] = []
 
@@ -121,7 +109,7 @@ class Dispatcher:
 
     def page_namer(self, fingerprint: str) -> Callable[[str, list[int]], list[int]]:
         """A pure function from a cache salt and a prompt to `names` for `start`. Any thread may call it."""
-        if self.router.policy != "cache-aware" or not (decodes := self.router.fleet("decode", fingerprint)):
+        if not self.router.policy.uses_cache or not (decodes := self.router.fleet("decode", fingerprint)):
             return lambda salt, prompt: []
         kv = decodes[0].info.fingerprint.kv
         return lambda salt, prompt: list(map(short_name, CacheKey(kv, salt).page_names(prompt)))
@@ -145,19 +133,18 @@ class Dispatcher:
         `model` is the name that was asked for, where one set of weights is served under several.
         `beside` is a job of the same reply, whose weights it keeps to. For `buffered`, see ReplyState.
         """
-        if names is None or self.router.policy != "cache-aware":
+        if names is None or not self.router.policy.uses_cache:
             names = self.page_namer(fingerprint)(job.cache_salt, job.prompt)
         route = self.router.route(job, fingerprint, names, generated=0 if let_in else None)
         if beside in self._flights:
             reply = self._flights[beside].reply
         else:
-            info = route.prompt_worker.info if route.decode is None else route.decode.info
+            info = (route.decode or route.estimate.worker).info
             reply = ReplyState(fingerprint, replace(info, model=model or info.model), buffered)
         prompt = SharedPrompt(job.id if others else "", 1 + len(others), names, fingerprint)
         jobs = [job, *(replace(job, id=name, choice=choice) for choice, name in enumerate(others, 1))]
         flights = [Flight(each, reply, prompt) for each in jobs]
         for flight in flights:
-            flight.choices = flights if others else []
             self._flights[flight.job.id] = flight
             self.queued.add(flight.job.id)
         self._launch(flights, route)
@@ -165,7 +152,6 @@ class Dispatcher:
     def cancel(self, request: str) -> None:
         if flight := self._flights.pop(request, None):
             self._withdraw(flight)
-            self._stranded.pop(flight, None)
             self.queued.discard(request)
             flight.prompt.unfinished -= 1
             for worker in () if flight.prompt.unfinished else flight.prompt.sent_to:
@@ -182,7 +168,7 @@ class Dispatcher:
         owed = worker.queued if worker.status.becoming == "decode" else worker.requests
         done_with = worker.info.role if worker.status.draining and not owed else None
         worker.unanswered += 1
-        indexes, candidate = self.router.policy == "cache-aware", self._balance.name if self._balance else ""
+        indexes, candidate = self.router.policy.uses_cache, self._balance.name if self._balance else ""
         pace = Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
         self._send(worker, Ping(done_with, indexes, candidate, bool(done_with and worker.requests), pace))
 
@@ -202,7 +188,7 @@ class Dispatcher:
     def flush_caches(self) -> None:
         """Workers hear of it at different times, so no page may pass from one to another's cache."""
         for flight in self._flights.values():
-            flight.flushed = True
+            flight.attempt.flushed = True
         self._lost = dict.fromkeys(self._lost, True)
         for worker in self.router.workers.values():
             self._flush(worker)
@@ -213,7 +199,7 @@ class Dispatcher:
         self._send(worker, Flush())
 
     def tick(self, now: float) -> None:
-        for flight, stranded in list(self._stranded.items()):
+        for flight, stranded in self._stranded():
             stranded.deadline = stranded.deadline or now + self._patience
             if now >= stranded.deadline:
                 self._give_up(flight, stranded.error)
@@ -236,8 +222,8 @@ class Dispatcher:
         if len(self._lost) > MAX_LOST:
             del self._lost[next(iter(self._lost))]
         for flight in [self._flights[request] for request in worker.requests]:
-            if worker is flight.target:
-                flight.target = None
+            if isinstance(state := flight.state, MigrationAsked) and worker is state.target:
+                flight.enter(Decoding(state.decode))
             else:
                 self._retry(flight, f"{worker.id} was lost", counts=flight.may_have_killed(worker))
 
@@ -259,9 +245,9 @@ class Dispatcher:
                     if worker in each.prompt.sent_to:  # it stays listed: a Submit may have crossed this
                         each.prompt.sent_to[worker] = False
             case Admitted(request, attempt, cached_tokens) if flight := self._current(request, attempt):
-                if worker is flight.prefill and flight.decode and flight.decode not in flight.sent:
+                if isinstance(state := flight.state, Prefilling) and state.decode:
                     # Only now, so that decode never waits for a hold that does not exist yet.
-                    self._submit(flight, flight.decode)
+                    self._hand_off(flight, state.source, state.decode)
                 if flight.cached_tokens is None:  # later, it would find its own pages
                     flight.cached_tokens = cached_tokens
             case Scored(request, attempt, start, scores, others):
@@ -284,17 +270,20 @@ class Dispatcher:
         if changed:
             self._relaunch_stranded()
 
+    def _stranded(self) -> list[tuple[Flight, Stranded]]:
+        return [(each, each.state) for each in self._flights.values() if isinstance(each.state, Stranded)]
+
     def _relaunch_stranded(self) -> None:
-        for flight in list(self._stranded):
+        for flight, _ in self._stranded():
             try:
                 self._relaunch(flight, alone=False)
-                del self._stranded[flight]
-            except ApiError as error:
-                if isinstance(error, WeightsChanged):
-                    self._give_up(flight, error)
+            except WeightsChanged as error:
+                self._give_up(flight, error)
+            except ApiError:
+                continue
 
     def _may_deliver(self, flight: Flight) -> bool:
-        if flight.fingerprint != flight.reply.fingerprint:
+        if flight.attempt.fingerprint != flight.reply.fingerprint:
             self._retry(flight, "the rest of its reply has started again on other weights", counts=False)
             return False
         flight.reply.begun = True
@@ -302,7 +291,7 @@ class Dispatcher:
 
     def _current(self, request: str, attempt: int) -> Flight | None:
         flight = self._flights.get(request)
-        return flight if flight and flight.attempt == attempt else None
+        return flight if flight and flight.attempt.number == attempt else None
 
     def _relaunch(self, flight: Flight, *, alone: bool) -> None:
         """Raises ApiError if it must wait for a worker. It is WeightsChanged if it need not."""
@@ -322,93 +311,62 @@ class Dispatcher:
         self._launch([flight], found)
 
     def _launch(self, flights: list[Flight], route: Route) -> None:
+        head, worker, estimate = flights[0], route.estimate.worker, route.estimate
+        choices = flights if len(flights) > 1 else []
         for flight in flights:
-            flight.prefill, flight.decode, flight.duplicate = route.prefill, route.decode, route.duplicate
-            flight.fingerprint, flight.flushed = route.prompt_worker.fingerprint, False
-            flight.first_position = len(flight.output)
-            for worker in flight.workers:
-                flight.assign(worker)
-            if flight.prefill and flight is not flights[0]:
-                flight.set_load(flight.prefill, 0)  # the prompt is prefilled once
-        head = flights[0]
-        route.prompt_worker.expect_prefill(
-            head.job.id, PendingPrefill(route.estimate.seconds, head.names(head.fingerprint))
-        )
-        self._submit(head, route.prompt_worker, route.estimate)
+            number, position = flight.attempt.number, len(flight.output)
+            flight.attempt = Attempt(number, worker.fingerprint, position, choices, route.duplicate)
+            flight.enter(Prefilling(worker, route.decode) if route.prefill else Decoding(worker))
+            if route.prefill and flight is not head:
+                flight.set_load(worker, 0)  # the prompt is prefilled once
+        worker.expect_prefill(head.job.id, PendingPrefill(estimate.seconds, head.names(worker.fingerprint)))
+        task = Prefill(estimate.fetch) if route.prefill and route.decode else Unified(estimate.fetch)
+        self._send(worker, head.submit(worker, task))
+
+    def _hand_off(self, flight: Flight, source: Worker, decode: Worker) -> None:
+        for each in flight.group:
+            each.enter(HandingOff(source, decode))
+        self._send(decode, flight.submit(decode, Decode(source.info.peer, flight.attempt.flushed)))
 
     def _ask_to_migrate(self, flight: Flight, source: Worker) -> None:
-        flight.target = self.router.migration_target(source, flight.job, len(flight.output))
-        if flight.target:
-            flight.assign(flight.target)  # now, or all of one step's streams would count on the same place
-            self._send(source, Migrate(flight.job.id, flight.attempt))
+        if target := self.router.migration_target(source, flight.job, len(flight.output)):
+            # The target counts it now, or all of one step's streams would rely on the same place.
+            flight.enter(MigrationAsked(source, target))
+            self._send(source, Migrate(flight.job.id, flight.attempt.number))
 
     def _migrate(self, flight: Flight, source: Worker) -> None:
         """From here on it is a handoff like any other, with a decode worker in prefill's place."""
-        target = flight.target or self.router.migration_target(source, flight.job, len(flight.output))
-        if target is None:
-            self._retry(flight, f"{source.id} drains, and its stream has nowhere to move", counts=False)
-            return
-        flight.prefill, flight.decode, flight.target, flight.choices = source, target, None, []
-        flight.first_position = len(flight.output)
-        self.migrations += 1
-        flight.assign(target)
-        self._submit(flight, target)
-
-    def _submit(self, flight: Flight, worker: Worker, estimate: PrefillEstimate | None = None) -> None:
-        output = flight.output[: flight.first_position]
-        members = [each for each in flight.choices if each.choices]  # that have not been withdrawn
-        for each in members or [flight]:
-            each.sent[worker] = worker.heard + worker.silent
-        job, listed = (flight.choices or [flight])[0].job, {each.job.id: each.job.choice for each in members}
-        prompt, fetch = flight.prompt, None
-        if prompt.sent_to.get(worker):
-            job = replace(job, prompt=[])
-        elif prompt.name:
-            prompt.sent_to[worker] = True
-        if estimate and estimate.fetch_from:
-            fetch = PrefixFetch(estimate.fetch_from.info.peer, min(estimate.patience, MAX_FETCH_PATIENCE_S))
-        evict_first_from = (
-            flight.duplicate.first_page if flight.duplicate and flight.duplicate.worker is worker else None
-        )
-        task: Task = Unified(fetch)
-        if flight.prefill and flight.decode:
-            task = (
-                Prefill(fetch)
-                if worker is flight.prefill
-                else Decode(flight.prefill.info.peer, flight.flushed)
-            )
-        self._send(worker, Submit(job, flight.attempt, task, output, listed, evict_first_from, prompt.name))
+        asked = flight.state.target if isinstance(flight.state, MigrationAsked) else None
+        if target := asked or self.router.migration_target(source, flight.job, len(flight.output)):
+            flight.attempt.choices, flight.attempt.first_position = [], len(flight.output)
+            self.migrations += 1
+            self._hand_off(flight, source, target)
+        else:
+            self._retry(flight, f"{source.id} drains, and its stream has nowhere to migrate to", counts=False)
 
     def _take(self, flight: Flight, worker: Worker, arrived: Token) -> None:
-        if arrived.request in worker.queued:
-            worker.unreported.append(worker.queued.pop(arrived.request))
-            worker.prefill_done(arrived.request)
-        if worker is flight.decode:
-            self.queued.discard(arrived.request)
-        flight.early[arrived.position] = arrived
-        while token := flight.early.pop(len(flight.output), None):
-            flight.output.append(token.id)
+        request, attempt = arrived.request, flight.attempt
+        if request in worker.queued:
+            worker.unreported.append(worker.queued.pop(request))
+            worker.prefill_done(request)
+            if worker is flight.state.decode:
+                self.queued.discard(request)
+        attempt.early[arrived.position] = arrived
+        while attempt.early and (token := attempt.early.pop(len(flight.output), None)):
             cached = flight.cached_tokens or 0
             self._actions.append(
-                Deliver(token.request, token.id, token.finish, cached, token.score, flight.fingerprint)
+                Deliver(request, token.id, token.finish, cached, token.score, attempt.fingerprint)
             )
-            if flight.prefill:
-                flight.set_load(flight.prefill, 0)
-                if token.position > flight.first_position:
-                    del flight.prefill.requests[token.request]
-                    flight.prefill = None  # decode has committed
-            if flight.decode:
-                flight.set_load(flight.decode, len(flight.job.prompt) + len(flight.output))
+            flight.append(token)
             if token.finish:
-                self.cancel(token.request)
+                self.cancel(request)
                 return
-        if worker.status.draining and worker is flight.decode and not (flight.prefill or flight.target):
+        if worker.status.draining and isinstance(flight.state, Decoding) and worker is flight.state.decode:
             self._ask_to_migrate(flight, worker)
 
     def _retry(self, flight: Flight, reason: str, *, alone: bool = False, counts: bool = True) -> None:
         """An attempt `counts` unless the request cannot have been the cause of its failure."""
         self._withdraw(flight)
-        flight.attempt += 1
         if len(flight.output) - flight.failed_at >= PROGRESS_TOKENS:
             flight.failures = 0
         flight.failures, flight.failed_at = flight.failures + counts, len(flight.output)
@@ -421,7 +379,7 @@ class Dispatcher:
             self._give_up(flight, error)
             return
         except ApiError as error:
-            stranded = self._stranded[flight] = _Stranded(unavailable(f"{reason}, and {error}"))
+            flight.enter(stranded := Stranded(unavailable(f"{reason}, and {error}")))
             if not self._patience:
                 self._give_up(flight, stranded.error)
                 return
@@ -433,11 +391,14 @@ class Dispatcher:
         self._actions.append(GiveUp(flight.job.id, error))
 
     def _withdraw(self, flight: Flight) -> None:
-        head, flight.choices = flight.choices[0].job.id if flight.choices else "", []
-        for worker in flight.workers:
-            if worker in flight.sent:
-                self._send(worker, Cancel(flight.job.id, flight.attempt, head))
-        flight.leave_workers()
+        """Ends its attempt. Whatever is still on its way from that one is then out of date."""
+        attempt = flight.attempt
+        head = attempt.choices[0].job.id if attempt.choices else ""
+        for worker in flight.loads:
+            if worker in attempt.sent:
+                self._send(worker, Cancel(flight.job.id, attempt.number, head))
+        flight.enter(Unrouted())
+        flight.attempt = Attempt(attempt.number + 1)
 
     def _send(self, worker: Worker, message: ToWorker) -> None:
         if self.router.workers.get(worker.id) is worker:  # or it has been lost

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from common.messages import Job, Token, WorkerInfo
+from msgspec.structs import astuple, replace
+
+from common.messages import Job, Submit, Task, Token, WorkerInfo
+from loadbalancer.dispatch.states import TRANSITIONS, Decoding, HandingOff, Prefilling, State, Unrouted
 from loadbalancer.errors import ApiError
+from loadbalancer.routing.choice import Duplicate
 from loadbalancer.routing.fleet import Worker
-from loadbalancer.routing.placement import Duplicate
 
 
 class WeightsChanged(ApiError):
@@ -37,57 +40,85 @@ class SharedPrompt:
     sent_to: dict[Worker, bool] = field(default_factory=dict)  # and whether each surely has it
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
+class Attempt:
+    number: int = 0
+    fingerprint: str = ""
+    first_position: int = 0  # of the output, at the start of the attempt or of its latest migration
+    choices: list["Flight"] = field(default_factory=list)  # of its prompt, if they share this attempt
+    duplicate: Duplicate | None = None
+    flushed: bool = False  # the caches, since it began
+    early: dict[int, Token] = field(default_factory=dict)  # decode's second token can beat prefill's first
+    # Who was sent it, and the `heard` that shows it was alive to get it: one more, if it was silent then.
+    sent: dict[Worker, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
 class Flight:
+    """One choice of one prompt, from its start to its last token."""
+
     job: Job
     reply: ReplyState
     prompt: SharedPrompt
+    state: State = field(default_factory=Unrouted)
+    attempt: Attempt = field(default_factory=Attempt)
+    loads: dict[Worker, int] = field(default_factory=dict)  # in tokens, on each of its state's workers
     output: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
     failures: int = 0  # in a row without progress
     failed_at: int = 0  # how long the output was at the last of them
-    # The rest belongs to the current attempt.
-    attempt: int = 0
-    fingerprint: str = ""
-    flushed: bool = False  # the caches, since it began
-    first_position: int = 0
-    choices: list["Flight"] = field(default_factory=list)  # its prompt's choices, if they share this attempt
-    prefill: Worker | None = None  # or the decode worker that it migrates from; until the KV is committed
-    decode: Worker | None = None
-    target: Worker | None = None  # where a place is kept for it, from a Migrate until its answer
-    duplicate: Duplicate | None = None
-    early: dict[int, Token] = field(default_factory=dict)  # decode's second token can beat prefill's first
-    loads: dict[Worker, int] = field(default_factory=dict)
-    # Who was sent it, and the `heard` that shows it was alive to get it: one more, if it was silent then.
-    sent: dict[Worker, int] = field(default_factory=dict)
 
     @property
-    def workers(self) -> list[Worker]:
-        return [worker for worker in (self.prefill, self.decode, self.target) if worker]
+    def group(self) -> list["Flight"]:
+        """The choices that still share its attempt, itself among them."""
+        return [each for each in self.attempt.choices if each.attempt.choices] or [self]
 
     def names(self, fingerprint: str) -> list[int]:
         """Empty for other weights: to hash a long prompt again would stall every stream."""
         return self.prompt.names if fingerprint == self.prompt.named_for else []
 
     def may_have_killed(self, worker: Worker) -> bool:
-        return worker in self.sent and worker.heard >= self.sent[worker]
+        return worker in self.attempt.sent and worker.heard >= self.attempt.sent[worker]
 
-    def assign(self, worker: Worker) -> None:
-        tokens = worker.queued[self.job.id] = len(self.job.prompt) + len(self.output)
-        worker.requests[self.job.id] = None
-        self.set_load(worker, tokens)
+    def enter(self, state: State) -> None:
+        """The workers that the new state names count the flight as theirs, and the others cease to."""
+        assert type(state) in TRANSITIONS[type(self.state)], (type(self.state), type(state))
+        self.state, request = state, self.job.id
+        workers = [each for each in astuple(state) if isinstance(each, Worker)]
+        for worker in self.loads.keys() - workers:
+            worker.load -= self.loads.pop(worker)
+            worker.forget(request)
+        for worker in workers:
+            if worker not in self.loads:
+                tokens = self.loads[worker] = worker.queued[request] = len(self.job.prompt) + len(self.output)
+                worker.requests[request] = None
+                worker.load += tokens
 
     def set_load(self, worker: Worker, tokens: int) -> None:
-        worker.load += tokens - self.loads.get(worker, 0)
+        worker.load += tokens - self.loads[worker]
         self.loads[worker] = tokens
 
-    def leave_workers(self) -> None:
-        for worker in self.workers:
-            self.set_load(worker, 0)
-            worker.queued.pop(self.job.id, None)
-            worker.requests.pop(self.job.id, None)
-            worker.prefill_done(self.job.id)
-        self.prefill = self.decode = self.target = None
-        self.sent.clear()
-        self.early.clear()
-        self.loads.clear()
+    def append(self, token: Token) -> None:
+        state = self.state
+        self.output.append(token.id)
+        if state.decode:
+            self.set_load(state.decode, len(self.job.prompt) + len(self.output))
+        if type(state) is not Decoding and isinstance(state, Prefilling | HandingOff):
+            self.set_load(state.source, 0)
+            if state.decode and token.position > self.attempt.first_position:
+                self.enter(Decoding(state.decode))
+
+    def submit(self, worker: Worker, task: Task) -> Submit:
+        """For its whole group, which counts as sent from here on."""
+        attempt, prompt, group = self.attempt, self.prompt, self.group
+        for each in group:
+            each.attempt.sent[worker] = worker.heard + worker.silent
+        job = attempt.choices[0].job if attempt.choices else self.job
+        choices = {each.job.id: each.job.choice for each in group} if attempt.choices else {}
+        if prompt.sent_to.get(worker):
+            job = replace(job, prompt=[])
+        elif prompt.name:
+            prompt.sent_to[worker] = True
+        duplicate, output = attempt.duplicate, self.output[: attempt.first_position]
+        evict_first_from = duplicate.first_page if duplicate and duplicate.worker is worker else None
+        return Submit(job, attempt.number, task, output, choices, evict_first_from, prompt.name)

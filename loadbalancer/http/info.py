@@ -94,7 +94,7 @@ async def cluster(frontend: Frontend, _: Request) -> Json:
             {"url": redact(url), "reason": redact(reason)}
             for url, reason in frontend.cluster.unreachable.items()
         ],
-        "policy": router.policy,
+        "policy": router.policy.name,
         "disaggregate": router.disaggregate,
         "requests": len(dispatcher),
         "queued": frontend.gate.queued,

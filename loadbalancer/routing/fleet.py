@@ -9,6 +9,8 @@ from common.costs import Costs
 from common.messages import RoleName, Status, WorkerInfo
 
 SILENT_PINGS = 3  # unanswered, after which a worker gets only the work that no other can take
+# Counted in pings and not in seconds, so that a pause of our own is not blamed on a worker.
+MAX_UNANSWERED_PINGS = 10
 # Until some worker has measured better. Only their ratios matter.
 GUESSED_COSTS = Costs(0.01, 1e-4, 1e-9, 1e-4, 1e-7, 1e-3, 1e-5)
 
@@ -65,6 +67,11 @@ class Worker:
     def silent(self) -> bool:
         return self.unanswered >= SILENT_PINGS
 
+    @property
+    def lost(self) -> bool:
+        """Its link should be closed, in place of the next ping."""
+        return self.unanswered >= MAX_UNANSWERED_PINGS
+
     def can_pull_from(self, source: "Worker") -> bool:
         return not (self.meeting_points.isdisjoint(source.meeting_points) or source.id in self.status.failing)
 
@@ -87,6 +94,11 @@ class Worker:
     def prefill_done(self, request: str) -> None:
         if prefill := self.pending.pop(request, None):
             self.backlog_s = self.backlog_s - prefill.seconds if self.pending else 0.0
+
+    def forget(self, request: str) -> None:
+        del self.requests[request]
+        self.queued.pop(request, None)
+        self.prefill_done(request)
 
 
 class Fleet(list[Worker]):

@@ -2,10 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 
 from common.messages import CacheChanges
 from loadbalancer.routing.fleet import Worker
+
+BEST_CACHED = 3  # workers with the deepest page, that are looked at
+LATEST_PROMPTS = 16  # in a worker's queue, that are looked at for a shared prefix
 
 
 class PrefixIndex:
@@ -39,18 +42,10 @@ class PrefixIndex:
         for name in news.added:
             cached_on[name] = cached_on[name] | bit if name in cached_on else bit
 
-    # A page outlives those that follow it, so whoever has one has its prefix, and a bisection will do.
-
-    def depth(self, names: list[int], worker: Worker, most: int) -> int:
-        """How many of the first `most` pages it has cached."""
-        pages = self._pages[worker]
-        if not most or names[most - 1] in pages:
-            return most
-        return bisect_left(names, True, 0, most - 1, key=lambda name: name not in pages)
-
     def deepest(self, names: list[int], among: int, most: int) -> int:
         """The most leading pages, up to `most`, that any of those workers has cached."""
         cached_on = self._cached_on
+        # A page outlives those that follow it, so whoever has one has its prefix, and a bisection will do.
         return bisect_left(names, True, 0, most, key=lambda name: not cached_on.get(name, 0) & among)
 
     def cached_on(self, name: int, among: int, turn: int) -> Iterator[Worker]:
@@ -70,3 +65,44 @@ class PrefixIndex:
                 cached_on[name] = rest
             else:
                 del cached_on[name]
+
+
+class PrefixMatch:
+    """How much of one prompt each worker has cached, in pages."""
+
+    def __init__(
+        self, index: PrefixIndex, names: list[int], page_size: int, reusable: int, among: int, turn: int
+    ) -> None:
+        """Only the first `reusable` tokens count, and only the caches of `among`."""
+        self._index, self._names, self._among, self._turn = index, names, among, turn
+        self.page_size, self._most = page_size, min(len(names), reusable // page_size)
+        self.deepest = index.deepest(names, among, self._most)
+        self._depths: dict[Worker, int] = {}
+
+    def best_cached(self, among: int | None = None) -> list[Worker]:
+        """A few of those that have cached the most of it."""
+        depth = self.deepest if among is None else self._index.deepest(self._names, among, self._most)
+        if not depth:
+            return []
+        workers = self._index.cached_on(self._names[depth - 1], among or self._among, self._turn)
+        return list(islice(workers, BEST_CACHED))
+
+    def depth(self, worker: Worker) -> int:
+        if worker not in self._depths:
+            pages, names, depth = self._index.pages_of(worker), self._names, self.deepest
+            if depth and names[depth - 1] not in pages:
+                depth = bisect_left(names, True, 0, depth - 1, key=lambda name: name not in pages)
+            self._depths[worker] = depth
+        return self._depths[worker]
+
+    def expected_depth(self, worker: Worker) -> int:
+        """With the pages that the prompts in its queue will have filled."""
+        names, depth = self._names, self.depth(worker)
+        for _, theirs in islice(reversed(worker.pending.values()), LATEST_PROMPTS):
+            if depth < (most := min(self._most, len(theirs))) and names[depth] == theirs[depth]:
+                depth = _shared(names, theirs, most)
+        return depth
+
+
+def _shared(ours: list[int], theirs: list[int], most: int) -> int:
+    return bisect_left(range(most), True, key=lambda at: ours[at] != theirs[at])

@@ -1,43 +1,30 @@
-"""Which workers serve a request. No I/O."""
+"""The workers that have joined, and the steps that route a request: candidates, estimates, choice."""
 
 import random
 from collections.abc import Callable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from common.costs import Costs
-from common.fingerprint import Fingerprint
 from common.messages import Job, RoleName, Status, WorkerInfo
-from common.settings import Disaggregate, Policy
-from loadbalancer.errors import ApiError, overloaded, too_long, unavailable
-from loadbalancer.routing.estimates import Estimates, PrefillEstimate, Targets
+from common.settings import Disaggregate
+from loadbalancer.errors import ApiError
+from loadbalancer.routing import candidates
+from loadbalancer.routing.candidates import Demand
+from loadbalancer.routing.choice import CachePlacement, Route, choose
+from loadbalancer.routing.estimates import Estimates, Targets
 from loadbalancer.routing.fleet import Fleet, Worker
-from loadbalancer.routing.placement import CachePlacement, Duplicate
-from loadbalancer.routing.prefix_index import PrefixIndex
+from loadbalancer.routing.policies import PickContext, policy_named
+from loadbalancer.routing.prefix_index import PrefixIndex, PrefixMatch
 
 SMALL_FLEET = 16
 SAMPLE = 6  # of a larger fleet, only so many are weighed, besides those that have cached the prompt
 
 
-class Route(NamedTuple):
-    prefill: Worker | None  # None if decode prefills the prompt itself
-    decode: Worker | None  # None if only one token is wanted
-    estimate: PrefillEstimate
-    duplicate: Duplicate | None = None
-
-    @property
-    def prompt_worker(self) -> Worker:
-        prompt_worker = self.prefill or self.decode
-        assert prompt_worker
-        return prompt_worker
-
-
 class Router:
-    def __init__(
-        self, policy: Policy, disaggregate: Disaggregate, targets: Targets, rng: random.Random
-    ) -> None:
-        self.policy, self.disaggregate, self.targets, self._rng = policy, disaggregate, targets, rng
+    def __init__(self, policy: str, disaggregate: Disaggregate, targets: Targets, rng: random.Random) -> None:
+        self.policy, self.disaggregate = policy_named(policy), disaggregate
+        self.targets, self._rng = targets, rng
         self.workers: dict[str, Worker] = {}
         self.index = PrefixIndex()
         self._fleets: dict[tuple[str, str | None, bool], Fleet] = {}
@@ -97,15 +84,15 @@ class Router:
         """A worker whose fingerprint, and so whose tokenizer, a new request should keep to."""
         names = sorted(self.fleet("decode").by_model)
         if not names:
-            raise _no_decode()
+            raise candidates.no_decode()
         if model is None and len(names) == 1:
             model = names[0]
         if model not in names:
             problem = "name a model" if model is None else f"model {model[:200]!r} is not served here"
             raise ApiError(404, f"{problem}; choose from: {', '.join(names)}", "model", "model_not_found")
-        if candidates := self.serving().by_model.get(model):
-            return self._best(self._sample(candidates))
-        raise _no_prefill()
+        if fleet := self.serving().by_model.get(model):
+            return self._pick(self._sample(fleet))
+        raise candidates.no_prefill()
 
     def successor(self, asked: WorkerInfo, fingerprint: str) -> Worker | None:
         """A worker that serves that model with another fingerprint; if possible, with the same tokenizer."""
@@ -136,72 +123,36 @@ class Router:
         alone: bool = False,
     ) -> Route:
         """`generated` is given for a retry, which no full queue refuses. `alone` keeps it to one worker."""
-        prompt, total = len(job.prompt), len(job.prompt) + job.max_tokens
-        fleet, others = self.fleet("decode", fingerprint), self.fleet("prefill", fingerprint)
-        if generated is not None and not fleet:
-            fleet = self.fleet("decode", fingerprint, draining=True)  # it may yet finish there
-        _check_fits(job, fleet)
-        estimates = Estimates(
-            job,
-            generated or 0,
-            names,
-            self.index,
-            self.targets,
-            page_size=fleet[0].info.fingerprint.kv.page_size,
-            among=fleet.bits | others.bits,
-            turn=self._picks,
-            may_fetch=not alone,
-        )
-        decodes: list[Worker] = fleet
-        prefills: list[Worker] = others
-        if self.policy == "cache-aware" and (not others or fleet.common_points & others.common_points):
-            decodes, prefills = (
-                self._shortlist(fleet, total, estimates),
-                self._shortlist(others, total, estimates),
-            )
-        decodes = [worker for worker in decodes if worker.info.max_tokens >= total]
-        if generated is not None:  # it may have failed for want of pages that are stuck in quarantine
-            clear = [each for each in decodes if each.tokens_besides(each.status.pages.quarantined) >= total]
-            decodes = clear or decodes
-        tokens = prompt + (generated or 0)
-        prefills = [] if alone else self._prefills_for(tokens, prefills, decodes, bool(generated))
-        if generated is None:
-            decodes = _with_room(decodes, "decode")
-            if prefills:
-                reachable = _meeting_points(decodes)
-                prefills = _with_room(
-                    [each for each in prefills if each.meeting_points & reachable], "prefill"
-                )
-        route = self._choose(prefills, decodes, estimates, job.max_tokens - (generated or 0))
+        demand = Demand(len(job.prompt), job.max_tokens, generated or 0, let_in=generated is not None)
+        prefills, decodes = self.fleet("prefill", fingerprint), self.fleet("decode", fingerprint)
+        if demand.let_in and not decodes:
+            decodes = self.fleet("decode", fingerprint, draining=True)  # it may yet finish there
+        candidates.check_fits(demand, decodes)
+        page_size = decodes[0].info.fingerprint.kv.page_size
+        reusable = (job.score_from if job.score_from and not generated else demand.to_prefill) - 1
+        match = PrefixMatch(self.index, names, page_size, reusable, prefills.bits | decodes.bits, self._picks)
+
+        shortlists = self._shortlists(demand, prefills, decodes, match)
+        eligible = candidates.eligible(demand, *shortlists, "never" if alone else self.disaggregate)
+        estimates = Estimates(demand, match, self.targets, may_fetch=not alone)
+        route = choose(*eligible, estimates, self._pick, auto=self.disaggregate == "auto")
+
         for worker in filter(None, (route.prefill, route.decode)):
             worker.last_picked = self._picks = self._picks + 1
-        if names and others and route.decode:
-            pools = len(others) * others[0].info.pool_tokens, len(fleet) * route.decode.info.pool_tokens
-            duplicate = self._placement.duplicate(route.prefill, route.decode, estimates, pools)
-            return route._replace(duplicate=duplicate)
+        if names and prefills and route.decode:
+            pools = len(prefills) * prefills[0].info.pool_tokens, len(decodes) * route.decode.info.pool_tokens
+            route.duplicate = self._placement.duplicate(route.prefill, route.decode, estimates, pools)
         return route
 
     def check_room(self) -> None:
         """Refuses, before it is even read, a request that no decode worker could queue."""
         if (decodes := self.fleet("decode")) and not any(worker.has_room for worker in decodes):
-            raise _full("decode")
+            raise candidates.queues_full("decode")
 
     def migration_target(self, source: Worker, job: Job, generated: int) -> Worker | None:
-        """A worker that could pull this stream from `source`, and run it at once."""
-
-        def welcomes(worker: Worker) -> bool:
-            info, status = worker.info, worker.status
-            coming = [*worker.queued.values(), *worker.unreported]
-            return (
-                worker.can_pull_from(source)
-                and not worker.silent
-                and info.max_tokens >= len(job.prompt) + job.max_tokens
-                and worker.tokens_besides(status.pages.taken) - sum(coming) > len(job.prompt) + generated
-                and status.running + len(coming) + status.others.waiting < info.max_running
-            )
-
-        candidates = list(filter(welcomes, self.fleet("decode")))
-        return self._best(candidates) if candidates else None
+        demand = Demand(len(job.prompt), job.max_tokens, generated, let_in=True)
+        able = [each for each in self.fleet("decode") if candidates.can_take_over(each, source, demand)]
+        return self._pick(able) if able else None
 
     def why_unpaired(self, worker: Worker) -> str | None:
         """Set if it gets no traffic, or there are workers of the other role and it can pair with none."""
@@ -211,7 +162,7 @@ class Router:
         others = self.fleet(other)
         if not others or any(worker.meeting_points & each.meeting_points for each in others):
             return None
-        own: Fingerprint = worker.info.fingerprint
+        own = worker.info.fingerprint
         differences = min((own.differences(each.info.fingerprint) for each in others), key=len)
         return f"pairs with no {other} worker: the nearest differs in {', '.join(differences) or 'transport'}"
 
@@ -220,117 +171,28 @@ class Router:
         pullers = (each for each in self.workers.values() if worker.id in each.status.paths)
         return {each.id: each.status.paths[worker.id] for each in pullers} | worker.status.paths
 
-    def _choose(
-        self, prefills: list[Worker], decodes: list[Worker], estimates: Estimates, wanted: int
-    ) -> Route:
-        """`wanted` is how many tokens."""
-        if wanted > 1 and any(each.status.failing for each in decodes):
-            # Under any --disaggregate: after a failed handoff, decode would compute the prompt anyway.
-            prefills = [each for each in prefills if any(decode.can_pull_from(each) for decode in decodes)]
-        if prefills:
-            prefill = self._best(prefills, lambda each: estimates.prefill(each).cost)
-            estimate = estimates.prefill(prefill)
-            paired = [each for each in decodes if each.can_pull_from(prefill)]
-            # A new decode worker times its first step after a handoff, which idle ones must not forestall.
-            timed = all(each.status.costs.knows_streams or each.silent for each in paired)
-            auto = self.disaggregate == "auto" and timed
-            if not (
-                unified := [each for each in decodes if auto and estimates.should_prefill(each, estimate)]
-            ):
-                return Route(
-                    prefill, self._best(paired, estimates.handoff_cost) if wanted > 1 else None, estimate
-                )
-            decodes = unified
-        decode = self._best(decodes, lambda each: estimates.prefill(each).cost + estimates.decode_cost(each))
-        return Route(None, decode, estimates.prefill(decode))
-
     def _sample(self, fleet: Fleet) -> list[Worker]:
         return self._rng.choices(fleet, k=SAMPLE) if len(fleet) > SMALL_FLEET else fleet
 
-    def _shortlist(self, fleet: Fleet, tokens: int, estimates: Estimates) -> list[Worker]:
-        """A few workers against which nothing speaks, or else all."""
-        if (sample := self._sample(fleet)) is fleet:
-            return fleet
-        return [
-            each
-            for each in estimates.best_cached(fleet.bits) + sample
-            if each.has_room
-            and not (each.silent or each.status.pages.quarantined)
-            and each.info.max_tokens >= tokens
-        ] or fleet
+    def _shortlists(
+        self, demand: Demand, prefills: Fleet, decodes: Fleet, match: PrefixMatch
+    ) -> tuple[list[Worker], list[Worker]]:
+        """Estimates take time, so a large fleet in which any two can pair is cut down to a few workers."""
 
-    def _prefills_for(
-        self, tokens: int, prefills: list[Worker], decodes: list[Worker], begun: bool
-    ) -> list[Worker]:
-        if self.disaggregate == "never":
-            return []
-        reachable = _meeting_points(decodes)
-        prefills = [worker for worker in prefills if worker.meeting_points & reachable]
-        fitting = [worker for worker in prefills if worker.info.max_tokens >= tokens]
-        if (
-            fitting or self.disaggregate == "auto" or begun
-        ):  # a stream under way is never lost to a preference
-            return fitting
-        if not prefills:
-            raise _no_prefill()
-        limit = max(worker.info.max_tokens for worker in prefills)
-        raise too_long(
-            f"the prompt has {tokens} tokens, but a prefill worker holds {limit}. Shorten the prompt."
-        )
+        def shortlist(fleet: Fleet) -> list[Worker]:
+            if (sample := self._sample(fleet)) is fleet:
+                return fleet
+            return candidates.trouble_free(demand, match.best_cached(fleet.bits) + sample) or fleet
 
-    def _best(self, candidates: list[Worker], seconds: Callable[[Worker], float] | None = None) -> Worker:
+        if self.policy.uses_cache and (not prefills or decodes.common_points & prefills.common_points):
+            few_decodes = shortlist(decodes)
+            return shortlist(prefills), few_decodes
+        return prefills, decodes
+
+    def _pick(self, workers: list[Worker], cost: Callable[[Worker], float] | None = None) -> Worker:
         # A frozen worker sheds its load, so it would otherwise look the best of all.
-        candidates = [worker for worker in candidates if not worker.silent] or candidates
-        match self.policy:
-            case "cache-aware" if seconds:
-                # Each round in which a worker is passed over counts for it, so a hot prefix spreads even
-                # when there is no queue, and a worker that once measured slow is tried again.
-                picks, round_, slack = self._picks, 2 * len(self.workers), self.targets.slack
-                return min(
-                    candidates,
-                    key=lambda each: (
-                        seconds(each) - (picks - each.last_picked) // round_ * slack,
-                        each.last_picked,
-                    ),
-                )
-            case "cache-aware" | "least-load":
-                return min(candidates, key=lambda worker: (worker.load, worker.last_picked))
-            case "round-robin":
-                return min(candidates, key=lambda worker: worker.last_picked)
-            case "random":
-                return self._rng.choice(candidates)
+        workers = [worker for worker in workers if not worker.silent] or workers
+        return self.policy.pick(workers, PickContext(cost, self._rounds_idle, self.targets.slack, self._rng))
 
-
-def _meeting_points(workers: list[Worker]) -> set[str]:
-    return {point for worker in workers for point in worker.meeting_points}
-
-
-def _with_room(workers: list[Worker], role: RoleName) -> list[Worker]:
-    if open_ones := [worker for worker in workers if worker.has_room]:
-        return open_ones
-    raise _full(role)
-
-
-def _check_fits(job: Job, decodes: Fleet) -> None:
-    if not decodes:
-        raise _no_decode()
-    prompt, total = len(job.prompt), len(job.prompt) + job.max_tokens
-    if total > (limit := max(decodes.sizes)):
-        by_pool = all(worker.info.max_model_len > limit for worker in decodes)
-        raise too_long(
-            f"the prompt's {prompt} tokens and max_tokens of {job.max_tokens} come to {total}, but "
-            f"{'the KV pool holds' if by_pool else 'the context is'} {limit} tokens. "
-            "Shorten the prompt, or lower max_tokens."
-        )
-
-
-def _full(role: RoleName) -> ApiError:
-    return overloaded(f"the {role} workers' queues are full")
-
-
-def _no_decode() -> ApiError:
-    return unavailable("no decode worker is ready")
-
-
-def _no_prefill() -> ApiError:
-    return unavailable("no prefill worker is ready for this model, and --disaggregate is 'always'")
+    def _rounds_idle(self, worker: Worker) -> int:
+        return (self._picks - worker.last_picked) // (2 * len(self.workers))

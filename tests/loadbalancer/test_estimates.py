@@ -33,7 +33,7 @@ def caches(made, name, pages):
 
 def prompt_worker(made):
     route = made.route(JOB, OURS, NAMES)
-    return (route.prefill or route.decode).id, route.estimate.fetch_from and route.estimate.fetch_from.id
+    return (route.prefill or route.decode).id, route.estimate.fetch and route.estimate.fetch.source.id
 
 
 @pytest.mark.parametrize("size", [3, 500])

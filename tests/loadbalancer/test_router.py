@@ -23,9 +23,8 @@ def router(*infos, policy="least-load", disaggregate="auto"):
 
 
 def route(router, prompt=5, max_tokens=5):
-    return tuple(
-        worker and worker.id for worker in router.route(Job("r", [1] * prompt, max_tokens), OURS, [])[:2]
-    )
+    found = router.route(Job("r", [1] * prompt, max_tokens), OURS, [])
+    return tuple(worker and worker.id for worker in (found.prefill, found.decode))
 
 
 def test_load_is_counted_in_tokens_so_short_prompts_avoid_a_long_one():

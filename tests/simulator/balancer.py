@@ -15,14 +15,12 @@ from tests.simulator.network import Process
 REDIAL_S = 0.5
 TICK_S = 1.0
 HTTP_TIMEOUT_S = 5.0
-MAX_UNANSWERED_PINGS = 10
 
 
 @dataclass
 class _Attendance:
     address: str
     worker: Worker | None = None  # until its first answer
-    unanswered: int = 0
 
 
 class Balancer(Process):
@@ -72,7 +70,7 @@ class Balancer(Process):
             found[f"load on {name}"] = each.load + len(each.queued) + len(each.requests) + each.backlog_s
             found[f"a change of {name}"] = each.becoming
             node = self.world.incarnations[name]
-            if self.router.policy == "cache-aware" and node.alive and not node.misreports:
+            if self.router.policy.uses_cache and node.alive and not node.misreports:
                 held = set(map(short_name, node.pool.names))
                 found[f"a wrong index of {name}"] = len(held ^ self.router.index.pages_of(each))
         return {what: value for what, value in found.items() if value}
@@ -89,7 +87,6 @@ class Balancer(Process):
 
     def receive(self, end, message):
         attendance = self._attending[end]
-        attendance.unanswered = 0
         if attendance.worker:
             self.dispatcher.receive(attendance.worker, message)
             self._act()
@@ -115,13 +112,12 @@ class Balancer(Process):
         if not end.open:
             return
         attendance = self._attending[end]
-        if attendance.unanswered == MAX_UNANSWERED_PINGS:
+        if attendance.worker.lost:
             self.clock.seen["silent worker"] += 1
             end.reset()
             return
         self.dispatcher.ping(attendance.worker)
         self._act()
-        attendance.unanswered += 1
         self.after(PING_EVERY_S, self._ping, end)
 
     def _tick(self):

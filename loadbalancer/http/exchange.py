@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 from fastapi import Request, Response
 from msgspec.structs import replace
@@ -15,13 +13,13 @@ from common.telemetry.logs import about
 from loadbalancer.dispatch.events import Events
 from loadbalancer.dispatch.flights import WeightsChanged
 from loadbalancer.errors import ApiError
-from loadbalancer.http.dialects.openai import event
 from loadbalancer.http.frontend import Frontend
 from loadbalancer.http.generation import answers
-from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
+from loadbalancer.http.generation.answers import Answer, Served
+from loadbalancer.http.generation.dialect import Dialect, DialectRoute
 from loadbalancer.http.generation.jobs import TOKEN_BYTES, JobBatch, Namer, batch_of
-from loadbalancer.http.generation.options import CONSTRAINT_FIELDS, Body
-from loadbalancer.http.generation.written import Parts, Written
+from loadbalancer.http.generation.options import CONSTRAINT_FIELDS
+from loadbalancer.http.generation.written import Parts, event
 from loadbalancer.http.memory import Stage
 from loadbalancer.http.outbox import Outbox
 from loadbalancer.http.telemetry import Account
@@ -31,50 +29,19 @@ log = logging.getLogger(__name__)
 
 LIGHT_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a thread
 LIGHT_SCORES = 32
-START_BYTES, TURN_BYTES = (
-    8 << 10,
-    256 << 10,
-)  # what starting a job counts for, and how much goes between yields
-PROMPTS = {"prompt", "messages", "text", "input_ids"}
-
-
-class Dialect(Protocol):
-    """One request, in one API's shapes."""
-
-    model: str | None
-    stream: bool
-    constrained: bool
-    templated: bool
-    kept_bytes: int  # of its reply so far
-
-    @property
-    def request(self) -> Body: ...
-
-    def orders(self, served: Served) -> list[Order]:
-        """Unless it is light, it is called off the event loop."""
-
-    def opening(self, order: Order, served: Served) -> Written:
-        """What each answer to an order that `repeats_prompt` begins with."""
-
-    def take(self, piece: Piece, served: Served) -> Parts:
-        """Its event, if this is a stream."""
-
-    def end(self, served: Served, error: ApiError | None) -> Parts:
-        """A stream's last events, or else the whole body. Only then may it raise the error."""
+START_BYTES = 8 << 10  # what starting a job counts for
+TURN_BYTES = 256 << 10  # how much is started between yields
 
 
 class Exchange(Response):
     """Runs the jobs for exactly as long as the client listens, streamed or not, queued or running."""
 
-    def __init__(
-        self, dialect: Callable[[bytes, str], Dialect], prefix: str, frontend: Frontend, http: Request
-    ) -> None:
+    def __init__(self, route: DialectRoute, frontend: Frontend, http: Request) -> None:
         super().__init__()
-        self._frontend, self._http, self._dialect = frontend, http, dialect
-        self._name = f"{prefix}-{uuid.uuid4().hex}"
-        self._account = Account(
-            frontend.telemetry, self._name, http.scope["path"], http.headers.get("traceparent", "")
-        )
+        self._frontend, self._http, self._route = frontend, http, route
+        self._name = f"{route.id_prefix}-{uuid.uuid4().hex}"
+        traceparent = http.headers.get("traceparent", "")
+        self._account = Account(frontend.telemetry, self._name, route.path, traceparent)
         self._answers: dict[str, Answer] = {}  # by their jobs' ids
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,7 +77,7 @@ class Exchange(Response):
             await self._attempt(visit.again(), outbox)
 
     async def _attempt(self, visit: Visit, outbox: Outbox) -> None:
-        async with visit.parsed(lambda body: self._dialect(body, self._name)) as dialect:
+        async with visit.parsed(lambda body: self._route.dialect(body, self._name)) as dialect:
             served = self._frontend.served(dialect.model, visit.budget)
             namer = self._frontend.cluster.dispatcher.page_namer(served.fingerprint)
             prepare = partial(self._prepare, dialect, served, namer)
@@ -130,10 +97,10 @@ class Exchange(Response):
 
     def _prepare(self, dialect: Dialect, served: Served, namer: Namer) -> JobBatch:
         if self._frontend.settings.log_prompts:
-            prompts = dialect.request.model_dump_json(include=PROMPTS, exclude_none=True)
+            prompts = dialect.request.model_dump_json(include=self._route.prompt_fields, exclude_none=True)
             log.info("%s", prompts, extra=about(self._name))
         orders = dialect.orders(served)
-        dialect.request.forget({*PROMPTS, "tools"})
+        dialect.request.forget({*self._route.prompt_fields, "tools"})
         for order in orders:
             order.options.forget(CONSTRAINT_FIELDS)
         return batch_of(orders, dialect.request, served, namer, self._account.span.traceparent)

@@ -1,19 +1,17 @@
 """Every route, once: who may call it, what answers it, and its shapes."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 
-from loadbalancer.http import admin, info, tokens
+from loadbalancer.http import admin, dialects, info, tokens
 from loadbalancer.http.access import Need
-from loadbalancer.http.dialects.chat import Chat, ChatChoice, ChatRequest
-from loadbalancer.http.dialects.completions import Choice, CompletionRequest, Completions
-from loadbalancer.http.dialects.generate import Generate, Generated, GenerateRequest
-from loadbalancer.http.dialects.openai import Reply
-from loadbalancer.http.exchange import Dialect, Exchange
+from loadbalancer.http.exchange import Exchange
 from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.generation.dialect import DialectRoute
 from loadbalancer.http.generation.options import Body
 
 
@@ -27,22 +25,18 @@ class HttpRoute(NamedTuple):
     reply: Any = dict[str, Any]  # str for plain text
 
 
-async def _exchange(
-    dialect: Callable[[bytes, str], Dialect], prefix: str, frontend: Frontend, http: Request
-) -> Response:
-    return Exchange(dialect, prefix, frontend, http)
+def _generating(route: DialectRoute) -> HttpRoute:
+    async def exchange(frontend: Frontend, http: Request) -> Response:
+        return Exchange(route, frontend, http)
+
+    return HttpRoute("POST", route.path, "api", route.summary, exchange, route.body, route.reply)
 
 
-_chat, _complete = partial(_exchange, Chat, "chatcmpl"), partial(_exchange, Completions, "cmpl")
-_generate = partial(_exchange, Generate, "gen")
+_DIALECTS = [import_module(f"{dialects.__name__}.{each.name}") for each in iter_modules(dialects.__path__)]
 
 # fmt: off
 ROUTES = [
-    HttpRoute("POST", "/v1/chat/completions", "api", "Answer a chat", _chat, ChatRequest, Reply[ChatChoice]),
-    HttpRoute("POST", "/v1/completions", "api", "Continue prompts", _complete,
-              CompletionRequest, Reply[Choice]),
-    HttpRoute("POST", "/generate", "api", "Continue prompts, as SGLang does", _generate,
-              GenerateRequest, Generated | list[Generated]),
+    *(_generating(module.ROUTE) for module in _DIALECTS if hasattr(module, "ROUTE")),
     HttpRoute("POST", "/tokenize", "api", "Text to tokens", tokens.tokenize,
               tokens.TokenizeRequest, tokens.Tokenized),
     HttpRoute("POST", "/detokenize", "api", "Tokens to text", tokens.detokenize,

@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field
 from common.messages import MAX_TOP_SCORES
 from loadbalancer.errors import ApiError
 from loadbalancer.http.dialects.messages import Conversation, Messages, Tool
-from loadbalancer.http.dialects.openai import Generation, OpenAIDialect
+from loadbalancer.http.dialects.openai import Generation, OpenAIDialect, Reply
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
+from loadbalancer.http.generation.dialect import DialectRoute
 from loadbalancer.http.generation.options import Group, parse
 from loadbalancer.http.generation.written import Written
 from loadbalancer.text.constraints import Constraint, grammar_for
@@ -259,3 +260,8 @@ def _logprobs(pieces: list[Piece], text: Text) -> ChatLogprobs:
             if piece.score and piece.token is not None
         ]
     )
+
+
+ROUTE = DialectRoute(
+    "/v1/chat/completions", "Answer a chat", Chat, ChatRequest, Reply[ChatChoice], "chatcmpl", {"messages"}
+)

@@ -9,8 +9,9 @@ from pydantic import BeforeValidator, Field
 from common.messages import MAX_TOP_SCORES, FinishReason, Score
 from loadbalancer.budget import ANSWERS, ECHO_BYTES
 from loadbalancer.errors import ApiError
-from loadbalancer.http.dialects.openai import Generation, OpenAIDialect
+from loadbalancer.http.dialects.openai import Generation, OpenAIDialect, Reply
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
+from loadbalancer.http.generation.dialect import DialectRoute
 from loadbalancer.http.generation.options import Count, TokenIds, parse
 from loadbalancer.http.generation.written import Written
 from loadbalancer.text.constraints import grammar_for
@@ -123,3 +124,8 @@ def _note(
     logprobs.token_logprobs.append(score.logprob if score else None)
     logprobs.top_logprobs.append({text.token_text(each): logprob for each, logprob in top} or None)
     logprobs.text_offset.append(offsets.of(text.token_bytes(token) if shown else b""))
+
+
+ROUTE = DialectRoute(
+    "/v1/completions", "Continue prompts", Completions, CompletionRequest, Reply[Choice], "cmpl", {"prompt"}
+)

@@ -12,6 +12,7 @@ from loadbalancer.budget import ANSWERS, ECHO_BYTES
 from loadbalancer.errors import Aborted, ApiError
 from loadbalancer.http.dialects.openai import DONE, cut_off
 from loadbalancer.http.generation.answers import Answer, Backlog, Order, Piece, Served
+from loadbalancer.http.generation.dialect import DialectRoute
 from loadbalancer.http.generation.lacking import LACKING
 from loadbalancer.http.generation.options import Body, Count, Options, Salt, TokenIds, parse
 from loadbalancer.http.generation.written import HOLE, Parts, Written, filled
@@ -215,3 +216,14 @@ class Generate:
 
 def _event(result: Written) -> Parts:
     return [b"data: ", *result.parts(), b"\n\n"]
+
+
+ROUTE = DialectRoute(
+    "/generate",
+    "Continue prompts, as SGLang does",
+    Generate,
+    GenerateRequest,
+    Generated | list[Generated],
+    "gen",
+    {"text", "input_ids"},
+)

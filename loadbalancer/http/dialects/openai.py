@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from loadbalancer.errors import ApiError
 from loadbalancer.http.generation.answers import Answer, Backlog, Order, Piece, Served
 from loadbalancer.http.generation.options import Body, Group, Options, Schema
-from loadbalancer.http.generation.written import HOLE, Parts, Written, filled
+from loadbalancer.http.generation.written import HOLE, Parts, Written, event, filled
 from loadbalancer.text.constraints import Constraint
 
 DONE = b"data: [DONE]\n\n"
@@ -92,10 +92,6 @@ class Reply(Struct, Generic[C], omit_defaults=True):
     system_fingerprint: str
     choices: list[C]
     usage: Usage | None = None
-
-
-def event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
 
 
 def cut_off(error: ApiError, *, stream: bool) -> Parts:

@@ -83,6 +83,10 @@ class Written:
         return grown
 
 
+def event(body: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)
+
+
 def filled(frame: bytes, objects: list[Written]) -> Parts:
     """Puts the objects in place of the frame's holes."""
     parts, *rest = [[each] for each in frame.split(b"\0")]

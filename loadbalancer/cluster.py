@@ -37,7 +37,7 @@ from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retrie
 from loadbalancer.dispatch.events import Events
 from loadbalancer.errors import Aborted, ApiError, unavailable
 from loadbalancer.routing.fleet import Worker
-from loadbalancer.text.tokenizer import Text
+from loadbalancer.text.tokenizer import Text, load_text
 
 log = logging.getLogger(__name__)
 
@@ -170,10 +170,8 @@ class Cluster:
 
     async def _attend(self, url: str) -> None:
         """Raises once the worker is lost."""
-        card, secret = (
-            msgspec.json.decode(await self._get(f"{url}/info"), type=Card),
-            self._settings.cluster_secret,
-        )
+        card = msgspec.json.decode(await self._get(f"{url}/info"), type=Card)
+        secret = self._settings.cluster_secret
         if card.protocol != PROTOCOL:
             raise ConnectionError(f"it speaks protocol {card.protocol}, not {PROTOCOL}")
         if secret and not card.has_secret:
@@ -197,16 +195,16 @@ class Cluster:
         raise ConnectionError(f"no answer from {card.control}")
 
     async def _text_of(self, url: str, info: WorkerInfo) -> Text:
-        digest = info.fingerprint.text
-        if text := self._texts.get(digest):
+        if text := self._texts.get(info.fingerprint.text):
             return text
         async with self._loading_text:
-            if text := self._texts.get(digest):
+            if text := self._texts.get(info.fingerprint.text):
                 return text
             files = msgspec.json.decode(await self._get(f"{url}/tokenizer"), type=TextFiles)
-            if files.fingerprint() != digest:
+            text = await asyncio.to_thread(load_text, files, list(self._texts.values()))
+            if text.fingerprint != info.fingerprint.text:
                 raise ConnectionError("it restarted with another tokenizer")
-            text = self._texts[digest] = await asyncio.to_thread(Text, files)
+            self._texts[text.fingerprint] = text
             return text
 
     async def _serve(self, url: str, link: Link, worker: Worker) -> None:

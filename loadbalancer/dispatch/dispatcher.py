@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from common.cache_key import CacheKey, short_name
+from common.fingerprint import TextFingerprint
 from common.messages import (
     Admitted,
     Become,
@@ -123,6 +124,7 @@ class Dispatcher:
         let_in: bool = False,
         names: list[int] | None = None,
         model: str | None = None,
+        text: TextFingerprint | None = None,
         beside: str | None = None,
         buffered: bool = False,
     ) -> None:
@@ -131,6 +133,7 @@ class Dispatcher:
         `others` name further choices. Their first attempt is the job's own, and after it each is on its own.
         `names` are those of the prompt's pages, if it has been hashed already.
         `model` is the name that was asked for, where one set of weights is served under several.
+        `text` made the job. The workers that get it may have another chat template.
         `beside` is a job of the same reply, whose weights it keeps to. For `buffered`, see ReplyState.
         """
         if names is None or not self.router.policy.uses_cache:
@@ -140,7 +143,9 @@ class Dispatcher:
             reply = self._flights[beside].reply
         else:
             info = (route.decode or route.estimate.worker).info
-            reply = ReplyState(fingerprint, replace(info, model=model or info.model), buffered)
+            made = replace(info.fingerprint, text=text or info.fingerprint.text)
+            asked = replace(info, model=model or info.model, fingerprint=made)
+            reply = ReplyState(fingerprint, asked, buffered)
         prompt = SharedPrompt(job.id if others else "", 1 + len(others), names, fingerprint)
         jobs = [job, *(replace(job, id=name, choice=choice) for choice, name in enumerate(others, 1))]
         flights = [Flight(each, reply, prompt) for each in jobs]
@@ -304,7 +309,7 @@ class Dispatcher:
             if successor is None or (reply.begun and not reply.buffered):
                 raise
             fits = len(job.prompt) + job.max_tokens <= self.router.longest(successor.fingerprint)
-            if reply.begun or not (fits and successor.shares_tokenizer(reply.asked)):
+            if reply.begun or not (fits and successor.has_text_of(reply.asked)):
                 raise WeightsChanged from None
             found = route(successor.fingerprint, flight.names(successor.fingerprint))
             reply.fingerprint = successor.fingerprint

@@ -24,7 +24,7 @@ class ReplyState:
     """All of it comes from one fingerprint, which may change until the first token."""
 
     fingerprint: str
-    asked: WorkerInfo  # whose model was asked for, and whose tokenizer made the prompts
+    asked: WorkerInfo  # whose model was asked for, and whose tokenizer and template made the prompts
     buffered: bool  # its client sees nothing before the end, so it could be started over at any time
     begun: bool = False
 

@@ -126,6 +126,7 @@ class Exchange(Response):
                 let_in=first > 0,
                 names=entry.page_names,
                 model=served.name,
+                text=served.text.fingerprint,
                 beside=self._name if first else None,
                 buffered=buffered,
             )

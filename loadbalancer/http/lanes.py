@@ -18,9 +18,8 @@ class Lanes:
     def __init__(self) -> None:
         # Requests wait here and not in the pool's queue, which would keep the bodies of those that left.
         self.turns = {lane: asyncio.Semaphore(width) for lane, width in WIDTHS.items()}
-        self.unpacking = (
-            asyncio.Lock()
-        )  # a large body holds the GIL, so two at once only stall the loop longer
+        # A large body holds the GIL, so two at once only stall the loop longer.
+        self.unpacking = asyncio.Lock()
         self._threads = ThreadPoolExecutor(sum(WIDTHS.values()), "request")
 
     async def run(self, work: Callable[[], T], budget: Budget) -> T:

@@ -1,6 +1,6 @@
 """A worker as a load balancer knows it, and a group of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -75,13 +75,10 @@ class Worker:
     def can_pull_from(self, source: "Worker") -> bool:
         return not (self.meeting_points.isdisjoint(source.meeting_points) or source.id in self.status.failing)
 
-    def shares_tokenizer(self, other: WorkerInfo) -> bool:
-        """Whether the same tokens mean the same to both."""
+    def has_text_of(self, other: WorkerInfo) -> bool:
+        """Whether a request would make the same jobs for both."""
         ours = self.info
-        return (ours.fingerprint.text.tokenizer, ours.vocab_size) == (
-            other.fingerprint.text.tokenizer,
-            other.vocab_size,
-        )
+        return ours.fingerprint.text == other.fingerprint.text and ours.vocab_size == other.vocab_size
 
     def tokens_besides(self, pages: int) -> int:
         """How many tokens fit in the rest of its pool."""
@@ -120,6 +117,17 @@ class Fleet(list[Worker]):
     @cached_property
     def common_points(self) -> set[str]:
         return self.meeting_points.intersection(*(worker.meeting_points for worker in self))
+
+    @cached_property
+    def exemplars(self) -> dict[str, Worker]:
+        """For each fingerprint, a worker with the chat template that most of them have.
+
+        So a rollout changes it once, and a tie falls the same way in every load balancer.
+        """
+        kinds = {worker: (worker.info.fingerprint.text.template, worker.fingerprint) for worker in self}
+        votes = Counter(kinds.values())
+        ranked = sorted(self, key=lambda worker: (votes[kinds[worker]], kinds[worker]))
+        return {worker.fingerprint: worker for worker in ranked}
 
     @cached_property
     def by_model(self) -> dict[str, "Fleet"]:

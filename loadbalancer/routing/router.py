@@ -81,7 +81,7 @@ class Router:
         return self._fleets[key]
 
     def exemplar(self, model: str | None) -> Worker:
-        """A worker whose fingerprint, and so whose tokenizer, a new request should keep to."""
+        """A worker whose fingerprint, tokenizer and chat template a new request should keep to."""
         names = sorted(self.fleet("decode").by_model)
         if not names:
             raise candidates.no_decode()
@@ -91,17 +91,15 @@ class Router:
             problem = "name a model" if model is None else f"model {model[:200]!r} is not served here"
             raise ApiError(404, f"{problem}; choose from: {', '.join(names)}", "model", "model_not_found")
         if fleet := self.serving().by_model.get(model):
-            return self._pick(self._sample(fleet))
+            return fleet.exemplars[self._pick(self._sample(fleet)).fingerprint]
         raise candidates.no_prefill()
 
     def successor(self, asked: WorkerInfo, fingerprint: str) -> Worker | None:
-        """A worker that serves that model with another fingerprint; if possible, with the same tokenizer."""
-        others = [
-            each for each in self.serving().by_model.get(asked.model, ()) if each.fingerprint != fingerprint
-        ]
-        return min(
-            others, key=lambda each: (not each.shares_tokenizer(asked), each.silent, each.load), default=None
-        )
+        """The exemplar of another fingerprint that serves that model; if possible, with the same text."""
+        fleet = self.serving().by_model.get(asked.model, Fleet())
+        ranked = sorted(fleet, key=lambda each: (each.silent, each.load))
+        others = [fleet.exemplars[each.fingerprint] for each in ranked if each.fingerprint != fingerprint]
+        return min(others, key=lambda each: not each.has_text_of(asked), default=None)
 
     def longest(self, fingerprint: str) -> int:
         """The most tokens that a prompt and its answer may have between them."""

@@ -31,11 +31,7 @@ def grammar_for(
         raise ApiError(
             400, f"{constraints[0].param} and {param} both shape the answer. Send only one.", param
         )
-    vocabulary = text.grammars.vocabulary
-    markers = {each: text.added[each] for each in (THINK, END_THINK) if each in text.added}
-    special = {
-        each: token for each, token in markers.items() if vocabulary and vocabulary.is_special_token(token)
-    }
+    special = text.special_ids((THINK, END_THINK))
     try:
         if len(json.dumps(value, ensure_ascii=False).encode()) > MAX_GRAMMAR_BYTES:
             raise GrammarError(f"it is over {MAX_GRAMMAR_BYTES >> 10} KiB. Make it smaller.")

@@ -1,7 +1,9 @@
 """Text to token ids and back, for one model."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from common.grammar import Grammars
@@ -17,7 +19,7 @@ FEW_TOKENS = 1024
 class Text:
     def __init__(self, files: TextFiles) -> None:
         self.files, self.end_tokens, self.grammars = files, frozenset(files.end_tokens), Grammars(files)
-        self.compiler = Compiler(files)
+        self.fingerprint, self.compiler = files.fingerprint(), Compiler(files)
         self._decoders: dict[frozenset[str] | None, Decoder] = {}
         split = files.split_special_tokens
         self._tokenizer = (
@@ -89,6 +91,12 @@ class Text:
             )
         return self._decoders[shown]
 
+    def special_ids(self, markers: Iterable[str]) -> dict[str, int]:
+        """Those of the markers that a grammar must name by their ids."""
+        vocabulary = self.grammars.vocabulary
+        ids = {marker: self.added[marker] for marker in markers if marker in self.added}
+        return {each: ids[each] for each in ids if vocabulary and vocabulary.is_special_token(ids[each])}
+
     def token_bytes(self, token: int) -> bytes:
         """Exactly, though they may be only part of a character."""
         vocabulary = self.grammars.vocabulary
@@ -103,6 +111,17 @@ class Text:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def load_text(files: TextFiles, loaded: Iterable[Text]) -> Text:
+    """If only its templates or defaults differ from a loaded one's, the two share all that is large."""
+    fingerprint, split = files.fingerprint(), files.split_special_tokens
+    for other in loaded:
+        if other.fingerprint.tokenizer == fingerprint.tokenizer and other.files.split_special_tokens == split:
+            text = copy.copy(other)
+            text.files, text.fingerprint = replace(files, tokenizer=other.files.tokenizer), fingerprint
+            return text
+    return Text(files)
 
 
 def _frame(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[int]]:

@@ -175,10 +175,8 @@ class Chat(OpenAIDialect):
                 raise ApiError(400, message, "tools")
             self._tools = found
             if mixed:
-                value = constraints[0].value | {
-                    "tool_format": found.name,
-                    "markers": _special(found, served.text),
-                }
+                ids = served.text.special_ids(sorted(found.tokens))
+                value = constraints[0].value | {"tool_format": found.name, "markers": ids}
                 constraints = [constraints[0]._replace(value=value)]
                 self._beside = "text" if value["answer"] is None else "json"
         grammar = grammar_for(constraints, served.text, served.budget, thinking)
@@ -235,15 +233,6 @@ class Chat(OpenAIDialect):
                 self._calls[answer] += 1
         content = "".join(texts["content"]) or (None if calls else "")
         return Said(content, None, "".join(texts["reasoning"]) or None, calls or None)
-
-
-def _special(tools: ToolFormat, text: Text) -> dict[str, int]:
-    """Those of a format's markers that a grammar must name by their ids."""
-    vocabulary = text.grammars.vocabulary
-    added = {marker: text.added[marker] for marker in sorted(tools.tokens) if marker in text.added}
-    return {
-        marker: token for marker, token in added.items() if vocabulary and vocabulary.is_special_token(token)
-    }
 
 
 def _logprobs(pieces: list[Piece], text: Text) -> ChatLogprobs:

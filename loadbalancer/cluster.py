@@ -34,8 +34,8 @@ from common.tasks import race
 from common.telemetry.logs import about
 from common.tokenizer import TextFiles
 from loadbalancer.dispatch.dispatcher import Deliver, Dispatcher, GiveUp, Retried, Send
-from loadbalancer.dispatch.events import Events
 from loadbalancer.errors import Aborted, ApiError, unavailable
+from loadbalancer.events import Events
 from loadbalancer.routing.fleet import Worker
 from loadbalancer.text.tokenizer import Text, load_text
 

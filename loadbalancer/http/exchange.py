@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
-from loadbalancer.dispatch.events import Events
 from loadbalancer.dispatch.flights import WeightsChanged
 from loadbalancer.errors import ApiError
+from loadbalancer.events import Events
 from loadbalancer.http.frontend import Frontend
 from loadbalancer.http.generation import answers
 from loadbalancer.http.generation.answers import Answer, Served

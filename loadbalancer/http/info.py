@@ -12,8 +12,8 @@ from common.messages import Job
 from common.profile import Profile
 from common.telemetry.logs import redact
 from loadbalancer.dispatch.dispatcher import Deliver, GiveUp
-from loadbalancer.dispatch.events import Events
 from loadbalancer.errors import unavailable
+from loadbalancer.events import Events
 from loadbalancer.http.frontend import Frontend
 from loadbalancer.routing.fleet import Worker
 from loadbalancer.routing.profiling import profile_of

@@ -15,8 +15,8 @@ from common.settings import BalancerSettings
 from common.tokenizer import read_text_files
 from loadbalancer.budget import Budget
 from loadbalancer.dispatch.dispatcher import Deliver, GiveUp
-from loadbalancer.dispatch.events import Events
 from loadbalancer.errors import ApiError
+from loadbalancer.events import Events
 from loadbalancer.http.dialects.chat import Chat
 from loadbalancer.http.dialects.completions import Completions
 from loadbalancer.http.dialects.generate import Generate

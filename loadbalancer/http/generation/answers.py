@@ -13,8 +13,8 @@ from msgspec import Struct
 from common.messages import FinishReason, Score, Scored
 from loadbalancer.budget import ECHO_BYTES, PROMPT_TOKENS, Budget
 from loadbalancer.dispatch.dispatcher import Deliver, GiveUp
-from loadbalancer.dispatch.events import Events, weight
 from loadbalancer.errors import ApiError, too_long
+from loadbalancer.events import Events, weight
 from loadbalancer.http.generation.options import Options
 from loadbalancer.http.generation.written import Written
 from loadbalancer.text.compiler import Grammar

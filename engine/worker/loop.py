@@ -42,7 +42,7 @@ from engine.worker.followers import Followers
 from engine.worker.grammar_store import GrammarStore
 from engine.worker.mover import Mover
 from engine.worker.rank_messages import Exposed, Step
-from engine.worker.sources import Sources
+from engine.worker.source_links import SourceLinks
 from engine.worker.telemetry import Telemetry
 from kvtransfer.holds import Expose, Reply
 from kvtransfer.protocol import Claim, ClaimPrefix, Closed, Release, ToReceiver, ToSource
@@ -80,7 +80,7 @@ class StepLoop:
         self._settings, self._info, self._core, self._ranks = settings, info, core, ranks
         self._control, self._telemetry = control, telemetry
         self._tasks = Background()
-        self._sources = Sources(
+        self._sources = SourceLinks(
             ranks.mover, ranks.followers, settings.cluster_secret, self._tasks, self._from_source
         )
         self._cost_fit = CostFit()

@@ -28,7 +28,7 @@ class _Source:
     was_read: bool = False  # even in vain: the transport remembers which backends have failed
 
 
-class Sources:
+class SourceLinks:
     def __init__(
         self,
         mover: Mover,

@@ -24,7 +24,6 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from common.fingerprint import KVFingerprint
 from common.messages import Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.cache.layout import KVLayout
@@ -37,10 +36,9 @@ from engine.models.decoder import Decoder
 from engine.runner.batches import batch_of
 from engine.runner.graphs import CudaRecorder, DecodeGraphs, Launch
 from engine.runner.runner import Runner, allocate_pool
-from engine.scheduler.core import Core, Identity
-from engine.scheduler.roster import Capacity
-from engine.scheduler.step import Draw, Span
-from kvtransfer.protocol import Limits
+from engine.scheduler.core import Core
+from engine.scheduler.step import Draw, Kind, Span
+from kvbaton.sim.worker import describe
 
 PAGE_SIZE = 16
 BUDGET_S = 360  # no part starts after this, so that the run ends within 8 minutes
@@ -324,18 +322,19 @@ class Bench:
         rng, each = random.Random(0), -(-(done + new) // PAGE_SIZE)
         pages, draw = array("i", rng.sample(range(self.pages()), count * each)), Draw(Sampling(), 0, 0)
         tokens = rng.choices(range(self.config.vocab_size), k=new)
-        return [Span(tokens, done, pages[index * each :][:each], [draw]) for index in range(count)]
+        return [
+            Span(Kind.FIRST, tokens, done, pages[index * each :][:each], [draw]) for index in range(count)
+        ]
 
 
 def serve(runner: Runner, job: Job, copies: int, context: int) -> None:
     """A decode worker's loop, without its sockets."""
-    capacity = Capacity(len(runner.pool), PAGE_SIZE, context, context, copies)
-    identity = Identity("", "", runner.model.config.vocab_size, 0, KVFingerprint("", "", "", PAGE_SIZE, ""))
-    core, ahead = Core(identity, capacity, [DecodeRole()], "decode", Limits()), list[Span]()
+    info = describe("", "decode", len(runner.pool), PAGE_SIZE, chunk_size=context, max_running=copies)
+    core = Core(info, [DecodeRole], runs_ahead=True)
     for number in range(copies):
-        core.from_balancer(b"", Submit(replace(job, id=str(number)), 0), 0)
-    while spans := ahead or core.schedule(0):
-        core.apply(runner.run(spans, ahead := core.schedule_ahead(0)), 0)
+        core.receive(b"", Submit(replace(job, id=str(number)), 0), 0)
+    while step := core.scheduler.next_step(0):
+        core.scheduler.step_ended(runner.run(step.spans, step.ahead), 0)
         core.take_actions()
 
 

@@ -21,7 +21,7 @@ from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.runner.runner import Runner, allocate_pool
-from engine.scheduler.step import Draw, Span
+from engine.scheduler.step import Draw, Kind, Span
 
 PAGE_SIZE = 16
 # Name: sequences, tokens already computed, new tokens, and the least speed-up over torch.
@@ -51,7 +51,8 @@ def spans(count: int, done: int, new: int) -> list[Span]:
     pages = array("i", rng.sample(range(PAGES), count * each))
     draw = Draw(Sampling(), 0, 0)
     return [
-        Span(rng.choices(range(1000), k=new), done, pages[i * each :][:each], [draw]) for i in range(count)
+        Span(Kind.FIRST, rng.choices(range(1000), k=new), done, pages[i * each :][:each], [draw])
+        for i in range(count)
     ]
 
 

@@ -20,7 +20,7 @@ from common.messages import Sampling
 from common.settings import DEFAULT_MODEL, WorkerSettings
 from engine.runner.loading import load
 from engine.runner.runner import Runner
-from engine.scheduler.step import Draw, Scoring, Span
+from engine.scheduler.step import Draw, Kind, Scoring, Span
 
 WINDOW = 1024
 PAGES = array("i", range(WINDOW // 16))
@@ -37,7 +37,9 @@ ROUNDS, STEPS = 9, 8
 def perplexity(runner: Runner, windows: list[list[int]]) -> float:
     logprobs: list[float] = []
     for tokens in windows:
-        [scores] = runner.run([Span(tokens[:-1], 0, PAGES, scoring=Scoring(0, tokens[1:], 0))]).scores
+        [(_, scores, _)] = runner.run(
+            [Span(Kind.CHUNK, tokens[:-1], 0, PAGES, scoring=Scoring(0, tokens[1:], 0))]
+        )
         logprobs += (score.logprob for score in scores)
     return math.exp(-statistics.fmean(logprobs))
 
@@ -45,7 +47,7 @@ def perplexity(runner: Runner, windows: list[list[int]]) -> float:
 def tokens_a_second(runner: Runner) -> float:
     start = time.perf_counter()
     for position in range(64, 64 + STEPS):
-        runner.run([Span([position], position, PAGES, [Draw(Sampling(), 0, 0)])])
+        runner.run([Span(Kind.STREAM, [position], position, PAGES, [Draw(Sampling(), 0, 0)])])
     return STEPS / (time.perf_counter() - start)
 
 

@@ -13,22 +13,19 @@ from msgspec.structs import replace
 
 from common.cache_key import CacheKey, short_name
 from common.errors import UserError
-from common.fingerprint import KVFingerprint
 from common.messages import CacheChanges, Job, Peer, Submit
 from common.settings import BalancerSettings
 from decode.role import DecodeRole
 from engine.scheduler.core import Core
-from engine.scheduler.intake import Identity
-from engine.scheduler.roster import Capacity
-from engine.scheduler.step import Outcome, Sample
+from engine.scheduler.step import Result, Sample
 from kvbaton.launch.serve import collect_seldom
 from kvbaton.plan.flags import GPUS
 from kvbaton.plan.profiles import Sizes, estimate
 from kvbaton.plan.replay import Replay
 from kvbaton.plan.verdict import Spread, Verdict, attainment
 from kvbaton.plan.workload import Workload, poisson
+from kvbaton.sim.worker import describe
 from kvbaton.traces import read_trace
-from kvtransfer.protocol import Limits
 from loadbalancer.dispatch.dispatcher import Dispatcher
 from loadbalancer.routing.fleet import Worker
 
@@ -115,7 +112,7 @@ def decision(workers: int, tokens: int, cached_pages: int) -> list[float]:
         if not number:
             fingerprint = info.fingerprint.digest()
             names = list(map(short_name, CacheKey(info.fingerprint.kv).page_names(job.prompt)))
-        dispatcher.worker_joined(worker := Worker(info, like.status()))
+        dispatcher.worker_joined(worker := Worker(info, replace(like.core.status(), costs=like.costs)))
         held = names[: rng.randrange(len(names))] + [rng.getrandbits(64) for _ in range(cached_pages)]
         dispatcher.receive(worker, CacheChanges(held, []))
     for number in range(4 * workers):
@@ -127,29 +124,22 @@ def decision(workers: int, tokens: int, cached_pages: int) -> list[float]:
 def scheduling(streams: int, tokens: int, cached_pages: int) -> tuple[list[float], list[float]]:
     """Scheduling a decode step, and applying its outcome."""
     pages = streams * (tokens + 512) // PAGE + cached_pages
-    capacity = Capacity(pages, PAGE, 10**6, 10**9, streams)
-    core = Core(
-        Identity("", "", 10**6, 0, KVFingerprint("", "", "", PAGE, "")),
-        capacity,
-        [DecodeRole()],
-        "decode",
-        Limits(),
-    )
-    pool, outcome = core.roster.pool, Outcome([Sample(0)] * streams)
+    core = Core(describe("", "decode", pages, PAGE, max_model_len=10**6), [DecodeRole])
+    scheduler, pool, results = core.scheduler, core.roster.pool, [Result([Sample(0)])] * streams
     for page in (cached := pool.reserve([], cached_pages) or []):
         pool.name(page, page.to_bytes(32))
     pool.release(cached)
     for number in range(streams):
-        core.from_balancer(b"", Submit(Job(str(number), [number] * (tokens + number % PAGE), 10**5), 0), 0)
+        core.receive(b"", Submit(Job(str(number), [number] * (tokens + number % PAGE), 500), 0), 0)
 
     def apply() -> None:
-        core.apply(outcome, 0)
+        scheduler.step_ended(results, 0)
         core.take_actions()
 
-    core.schedule(0)
-    applying = milliseconds(apply, lambda: core.schedule(0))
+    scheduler.next_step(0)
+    applying = milliseconds(apply, lambda: scheduler.next_step(0))
     apply()
-    return milliseconds(lambda: core.schedule(0), apply), applying
+    return milliseconds(lambda: scheduler.next_step(0), apply), applying
 
 
 def speed() -> None:

@@ -5,7 +5,7 @@ import time
 
 from engine.runner.checksums import Checker
 from engine.runner.runner import Runner
-from engine.scheduler.step import Outcome, Sample, Span
+from engine.scheduler.step import Result, Sample, Span
 from kvbaton.cli.main import main
 
 STEP_S = float(os.environ["STAND_IN_STEP_S"])
@@ -14,12 +14,12 @@ WORDS = range(1000, 40_000, 7)
 due = 0.0
 
 
-def run(_: Runner, spans: list[Span], ahead: list[Span] | None = None) -> Outcome:
+def run(_: Runner, spans: list[Span], ahead: list[Span] | None = None) -> list[Result]:
     global due
     if len(spans) > 1:  # a lone request is there to be timed
         due = max(due + STEP_S, time.monotonic() - CATCH_UP_S)
         time.sleep(max(0, due - time.monotonic()))
-    return Outcome([Sample(WORDS[span.tokens[-1] * 31 % len(WORDS)]) for span in spans if span.draws])
+    return [Result([Sample(WORDS[span.tokens[-1] * 31 % len(WORDS)])] * len(span.draws)) for span in spans]
 
 
 async def parts(_: Checker, pages: list[int]) -> list[int]:

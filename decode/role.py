@@ -1,62 +1,86 @@
-"""The decode role: one token a step for every running stream, and prompts of its own when it must."""
+"""A request's life on a decode worker: claimed, pulled or prefilled, then decoded, and perhaps migrated."""
 
-from common.messages import Prefill, RoleName, Submit
-from engine.scheduler.roster import Capacity, Plan, Roster
-from engine.scheduler.sequence import Sequence, State
+from common.messages import Migrating, Token
+from decode import policy
+from decode.choices import fork
+from engine.scheduler.role import Role, Work
+from engine.scheduler.sequence import UNCACHED, Destination, Origin, Sequence, State
+from engine.scheduler.step import Kind, Sample, Samples
+from kvtransfer.pulls import Commit
 
 
-class DecodeRole:
-    name: RoleName = "decode"
+class DecodeRole(Role):
+    name = "decode"
 
-    def refusal(self, submit: Submit, capacity: Capacity) -> str | None:
-        tokens = len(submit.job.prompt) + submit.job.max_tokens
-        if isinstance(submit.task, Prefill):
+    def refusal(self, sequence: Sequence) -> str | None:
+        if sequence.destination is Destination.HANDOFF:
             return "a decode worker does not hand off"
-        if tokens > capacity.max_tokens:
-            return f"{tokens} tokens do not fit in this worker's {capacity.max_tokens}"
-        return None
+        tokens, most = len(sequence.job.prompt) + sequence.job.max_tokens, self.roster.capacity.max_tokens
+        return f"{tokens} tokens do not fit in this worker's {most}" if tokens > most else None
 
-    def plan(self, roster: Roster) -> Plan:
-        _make_room(roster)
-        admitted = _admit(roster)
-        # Single tokens go first, where kernels expect them, and no prompt can crowd them out.
-        work = {each: 1 for each in roster.running if each.length - each.computed == 1}
-        if len(work) < len(roster.running):
-            prompts = [each for each in roster.running if each not in work]
-            budget = roster.capacity.chunk_size
-            if work and (pace := roster.pace):
-                step = pace.costs.of_streams(len(work), sum(each.length for each in work))
-                context = max(min(each.length, each.computed + budget) for each in prompts)
-                budget = min(budget, pace.costs.paced_tokens(step, pace.pause, context))
-            for sequence in prompts:
-                if budget:
-                    work[sequence] = min(sequence.pending, budget)
-                    budget -= work[sequence]
-        return Plan(admitted, work)
+    def claim(self, sequence: Sequence, source: str, now: float) -> None:
+        size = self.roster.pages_for(sequence.length)
+        self.lives.follow_pulls(self.lives.pulls.claim(sequence.key, source, size, now))
 
+    def plan(self, now: float) -> Work:
+        lives = self.lives
+        admitted, work = policy.plan(self.roster, lives.clients.pace)
+        for sequence in admitted:
+            if sequence.state is State.PULLING:
+                local = sequence.pages[: self.roster.pages_for(sequence.length)].tolist()
+                lives.follow_pulls(lives.pulls.start(sequence.key, local, sequence.named, now))
+            else:
+                lives.tell_admitted(sequence)
+        for sequence, count in work.items():
+            # Only in the step that ends it here, so that it cannot be preempted under a hold.
+            if sequence.destination is Destination.MIGRATE and count == sequence.pending:
+                sequence.destination = Destination.HANDOFF
+                lives.holds.open(sequence.key, now, flushed=not self.roster.caches(sequence))
+                lives.tell(sequence.client, Migrating(sequence.job.id, sequence.attempt))
+        return work
 
-def _make_room(roster: Roster) -> None:
-    """When pages run out the newest stream gives way, so the oldest always finishes."""
-    page = roster.capacity.page_size
-    for sequence in [each for each in roster.running if each.length > len(each.pages) * page]:
-        while sequence.state is State.RUNNING and not roster.grow(sequence):
-            roster.preempt(next(reversed(roster.running)))
+    def commit(self, sequence: Sequence, commit: Commit) -> None:
+        sampled, vocabulary = commit.trailer, range(self.lives.info.vocab_size)
+        if len(sampled) < sequence.width or not all(each in vocabulary for each in sampled):
+            self.lives.fail(sequence, "the source sent no valid first token")
+            return
+        sequence.origin, sequence.era = Origin.COMPUTE, UNCACHED if commit.flushed else sequence.era
+        self.roster.advance(sequence, sequence.length)
+        self._begin_decoding(sequence, sampled)
 
+    def stepped(self, sequence: Sequence, kind: Kind, samples: Samples, now: float) -> list[Token]:
+        if kind is Kind.STREAM:
+            return [self._stream(sequence, samples[0])]
+        if kind is Kind.HANDOFF:
+            return self.lives.hand_off(sequence, samples, now)
+        if kind is Kind.FIRST:
+            tokens = self.lives.tokens_of(sequence, samples)
+            self._begin_decoding(sequence, [sample.token for sample in samples])
+            return tokens
+        return []
 
-def _admit(roster: Roster) -> list[Sequence]:
-    """Strictly in order, so that short requests cannot starve a long one."""
-    admitted: list[Sequence] = []
-    if not roster.waiting:
-        return admitted
-    backlog = sum(sequence.pending for sequence in roster.running if sequence.pending > 1)
-    while (active := len(roster.running) + len(roster.pulling)) < roster.capacity.max_running and (
-        sequence := roster.next_waiting()
-    ):
-        if not sequence.needs_pull and backlog >= roster.capacity.chunk_size:
-            break
-        # Room for its first token, and a page more for each stream that is here already.
-        if not roster.admit(sequence, sequence.length + 1, spare=active):
-            break
-        admitted.append(sequence)
-        backlog += 0 if sequence.needs_pull else sequence.pending
-    return admitted
+    def migrate(self, sequence: Sequence) -> None:
+        if sequence.destination is Destination.STAY and sequence.width == 1:
+            sequence.destination = Destination.MIGRATE
+
+    def _begin_decoding(self, sequence: Sequence, sampled: list[int]) -> None:
+        if sequence.width > 1:
+            fork(self.lives, sequence, sampled)
+        elif sequence.finish(sampled[0]):
+            self.lives.end(sequence)
+        else:
+            sequence.append(sampled[0])
+            self.roster.enter(sequence, State.DECODING)
+
+    def _stream(self, sequence: Sequence, sample: Sample) -> Token:
+        job, counters, finish = sequence.job, self.roster.counters, sequence.finish(sample.token)
+        token = Token(
+            job.id, sequence.attempt, job.choice, len(sequence.output), sample.token, finish, sample.score
+        )
+        counters.tokens_generated += 1
+        counters.context_tokens += sequence.length
+        if finish:
+            self.lives.end(sequence)
+        else:
+            sequence.append(sample.token)
+        return token

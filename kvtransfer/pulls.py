@@ -168,10 +168,11 @@ class Pulls:
             self._disputes[hold].awaited = False
         return self._abandon(self._pulls[hold]) if hold in self._pulls else []
 
-    def give_up(self, hold: str) -> list[PullAction]:
-        """As if it had failed."""
-        pull = self._pulls.get(hold) or self._disputes[hold].pull
-        return [*self.cancel(hold), _failure(pull, "it is no longer wanted")]
+    def give_up(self, hold: str, reason: str) -> list[PullAction]:
+        """As if it had failed, unless it is over."""
+        dispute = self._disputes.get(hold)
+        pull = dispute.pull if dispute and dispute.awaited else self._pulls.get(hold)
+        return [*self.cancel(hold), _failure(pull, reason)] if pull else []
 
     def receive(self, message: ToReceiver, now: float) -> list[PullAction]:
         if isinstance(message, Closed) and message.hold in self._disputes:

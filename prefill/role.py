@@ -1,34 +1,37 @@
-"""The prefill role: read prompts in order of arrival, a chunk at a time, and sample one token of each."""
+"""A request's life on a prefill worker: admitted, offered chunk by chunk, and held for decode."""
 
-from common.messages import Decode, Prefill, RoleName, Submit
-from engine.scheduler.roster import Capacity, Plan, Roster
+from common.messages import Token
+from engine.scheduler.role import Role, Work
+from engine.scheduler.sequence import Destination, Sequence
+from engine.scheduler.step import Kind, Samples
+from prefill import policy
 
 
-class PrefillRole:
-    name: RoleName = "prefill"
+class PrefillRole(Role):
+    name = "prefill"
 
-    def refusal(self, submit: Submit, capacity: Capacity) -> str | None:
-        tokens = len(submit.job.prompt) + len(submit.output)
-        if isinstance(submit.task, Decode) or not (
-            isinstance(submit.task, Prefill) or submit.job.max_tokens == len(submit.output) + 1
-        ):
+    def refusal(self, sequence: Sequence) -> str | None:
+        if sequence.needs_pull or not (sequence.destination is Destination.HANDOFF or sequence.ends_next):
             return "a prefill worker samples only one token"
-        if tokens > capacity.max_tokens:
-            return f"{tokens} tokens do not fit in this worker's {capacity.max_tokens}"
+        if sequence.length > (most := self.roster.capacity.max_tokens):
+            return f"{sequence.length} tokens do not fit in this worker's {most}"
         return None
 
-    def plan(self, roster: Roster) -> Plan:
-        plan, budget = Plan([], {}), roster.capacity.chunk_size
-        started = iter(list(roster.running))
-        # A prompt is admitted only when a step has room for it: by then its forerunners' pages may be hits.
-        while budget and len(plan.work) < roster.capacity.max_running:
-            sequence = next(started, None)
-            if sequence is None:
-                sequence = roster.next_waiting()
-                # The whole prompt at once, so that decode never holds pages for one that cannot finish.
-                if sequence is None or not roster.admit(sequence, sequence.length):
-                    break
-                plan.admitted.append(sequence)
-            plan.work[sequence] = min(sequence.pending, budget)
-            budget -= plan.work[sequence]
-        return plan
+    def plan(self, now: float) -> Work:
+        admitted, work = policy.plan(self.roster)
+        for sequence in admitted:
+            if sequence.destination is Destination.HANDOFF:
+                self.lives.holds.open(sequence.key, now)
+                self.lives.offer(sequence, now)  # its cache hits
+            self.lives.tell_admitted(sequence)
+        return work
+
+    def stepped(self, sequence: Sequence, kind: Kind, samples: Samples, now: float) -> list[Token]:
+        if kind is Kind.HANDOFF:
+            return self.lives.hand_off(sequence, samples, now)
+        if kind is Kind.FIRST:  # and its only one
+            self.lives.end(sequence)
+            return self.lives.tokens_of(sequence, samples)
+        if sequence.destination is Destination.HANDOFF:
+            self.lives.offer(sequence, now)
+        return []

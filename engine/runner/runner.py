@@ -1,7 +1,7 @@
 """Runs one step on the device."""
 
 from array import array
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
 from engine.runner.graphs import DecodeGraphs
 from engine.sampling.sampler import Chosen, choose
 from engine.sampling.scoring import log_probabilities, scores
-from engine.scheduler.step import Draw, Outcome, Sample, Scoring, Span
+from engine.scheduler.step import Draw, Kind, Result, Sample, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
 
 ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has sequences
@@ -24,8 +24,8 @@ ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has seque
 
 class Forward(NamedTuple):
     logits: Tensor  # for each span that draws
-    scores: list[list[Score]]
-    pages: list[int]  # that it finished
+    scores: dict[int, list[Score]]  # by a span's place in the step
+    finished: dict[int, "array[int]"]  # pages, likewise
     checksums: Tensor
 
 
@@ -56,21 +56,25 @@ class Runner:
         return self.pool.is_cuda
 
     @torch.inference_mode()
-    def run(self, spans: list[Span], ahead: list[Span] | None = None) -> Outcome:
+    def run(self, spans: list[Span], ahead: list[Span] | None = None) -> list[Result]:
         """On return the device has finished `spans`, and may have begun `ahead`, which must be run next."""
-        logits, scored, pages, checksums = self._begun or self.forward(spans, self._drawn)
+        logits, scored, finished, checksums = self._begun or self.forward(spans, self._drawn)
         chosen = self._choose(logits, spans)
         tokens, checksums = (each.to("cpu", non_blocking=True) for each in (chosen.tokens, checksums))
-        finished = torch.cuda.current_stream().record_event() if self.pool.is_cuda else None
+        done = torch.cuda.current_stream().record_event() if self.pool.is_cuda else None
         self._begun, self._drawn = None, chosen.tokens
         # Launching a prompt's kernels one by one would hold these tokens back, and count as their time.
         if ahead and all(len(span.tokens) == 1 for span in ahead):
             self._begun = self.forward(ahead, self._drawn)
-        if finished:
-            finished.synchronize()  # even with no token to wait for: transports ignore stream order
-        samples = list(map(Sample, tokens.tolist(), chosen.scores, chosen.errors))
-        sums = {page: each % MODULUS for page, each in zip(pages, checksums.tolist(), strict=True)}
-        return Outcome(samples, scored, sums)
+        if done:
+            done.synchronize()  # even with no token to wait for: transports ignore stream order
+        samples = map(Sample, tokens.tolist(), chosen.scores, chosen.errors)
+        sums = (each % MODULUS for each in checksums.tolist())
+        summed = {at: [(page, next(sums)) for page in pages] for at, pages in finished.items()}
+        return [
+            Result([*islice(samples, len(span.draws))], scored.get(at, ()), summed.get(at, ()))
+            for at, span in enumerate(spans)
+        ]
 
     def _choose(self, logits: Tensor, spans: list[Span]) -> Chosen:
         draws = [draw for span in spans for draw in span.draws]
@@ -87,8 +91,12 @@ class Runner:
     def forward(self, spans: list[Span], drawn: Tensor | None = None) -> Forward:
         """It is all that a rank other than the first does. `drawn` has the last step's tokens."""
         computed = self._compute(spans, drawn)
-        pages = [page for span in spans for page in span.finished_pages(self._page_size)]
-        return Forward(*computed, pages, self.checksums(pages))
+        finished = {
+            at: pages for at, span in enumerate(spans) if (pages := span.finished_pages(self._page_size))
+        }
+        return Forward(
+            *computed, finished, self.checksums([page for each in finished.values() for page in each])
+        )
 
     def checksums(self, pages: list[int]) -> Tensor:
         """On a GPU they are queued behind this step's writes, and before those of the step ahead."""
@@ -99,19 +107,19 @@ class Runner:
         is_copy = group.shard.rank % copies_of_a_head(group.shard.size, heads)
         return group.sum(ours.zero_() if is_copy else ours)
 
-    def _compute(self, spans: list[Span], drawn: Tensor | None) -> tuple[Tensor, list[list[Score]]]:
+    def _compute(self, spans: list[Span], drawn: Tensor | None) -> tuple[Tensor, dict[int, list[Score]]]:
         # First, so that the model's last sum across ranks also says that all have finished with the pool.
         for span in spans:
-            if span.copy is not None:
-                self.pool[span.pages[span.start // self._page_size]] = self.pool[span.copy]
-            if span.scrub and (used := span.end % self._page_size):
+            if span.copy_from is not None:
+                self.pool[span.pages[span.start // self._page_size]] = self.pool[span.copy_from]
+            if span.kind is Kind.HANDOFF and (used := span.end % self._page_size):
                 self.pool[span.pages[span.end // self._page_size], :, :, :, used:] = 0
         graphs = self._graphs if self._graphs and self._graphs.covers(spans) else None
         batch = graphs.load(spans) if graphs else batch_of(spans, self._page_size, self.model.device)
         if any(span.tokens[0] < 0 for span in spans):
             self._fill_in(batch.tokens, drawn)
         if graphs:
-            return graphs.logits(batch)[: len(spans)], []
+            return graphs.logits(batch)[: len(spans)], {}
         ends = list(accumulate(len(span.tokens) for span in spans))
         rows = [end - 1 for end, span in zip(ends, spans, strict=True) if span.draws]
         wanted = (
@@ -119,14 +127,14 @@ class Runner:
         )
         if any(span.scoring for span in spans):
             hidden = self.model.forward(batch, self.pool)
-            scored = [
-                self._score(hidden[end - len(span.tokens) + span.scoring.row :], span.scoring)
-                for end, span in zip(ends, spans, strict=True)
+            scored = {
+                at: self._score(hidden[ends[at] - len(span.tokens) + span.scoring.row :], span.scoring)
+                for at, span in enumerate(spans)
                 if span.scoring
-            ]
+            }
             hidden = hidden if wanted is None else hidden[wanted]
         else:
-            hidden, scored = self.model.forward(batch, self.pool, wanted), []
+            hidden, scored = self.model.forward(batch, self.pool, wanted), {}
         if not rows:
             return hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32), scored
         return self.model.logits(hidden), scored
@@ -151,8 +159,8 @@ class Runner:
         each = max(2, tokens // sequences)
         pages = array("i", [0] * -(-each // self._page_size))
         draw = Draw(Sampling(temperature=1.0, top_k=self.model.config.vocab_size, top_p=0.9), 0, 0)
-        self.run([Span([0] * each, 0, pages, [draw], scrub=True)] * sequences)
-        self.run([Span([0], each - 1, pages, [draw])])
+        self.run([Span(Kind.HANDOFF, [0] * each, 0, pages, [draw])] * sequences)
+        self.run([Span(Kind.STREAM, [0], each - 1, pages, [draw])])
 
 
 def _parts(count: int) -> list[slice]:

@@ -1,27 +1,19 @@
 """The load balancers that a worker serves, and what each is owed. No I/O."""
 
-from typing import NamedTuple
-
 from common.cache_key import short_name
-from common.messages import CacheChanges, FromWorker, Pace, Ping, RoleName, ToWorker
+from common.messages import CacheChanges, Pace, Ping, RoleName, ToWorker
 from engine.cache.pool import PagePool
+from engine.scheduler.actions import Tell
 
 CLIENT_SILENCE_S = 10.0
 NAMES_AT_ONCE = 1 << 14  # so that a large pool's pages do not hold up a load balancer's streams
-
-
-class Tell(NamedTuple):
-    """A message for a load balancer."""
-
-    link: bytes
-    message: FromWorker
 
 
 class Clients:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self.heard: dict[bytes, float] = {}  # when, last
-        self.keeping: set[bytes] = set()  # those that may yet send work
+        self.may_send: set[bytes] = set()  # those that have not said that they are done with it
         self.needing_holds: set[bytes] = set()
         self._indexing: dict[bytes, None] = {}  # those that are told of its pages
         self._candidates: dict[bytes, str] = {}
@@ -39,10 +31,10 @@ class Clients:
 
     def hear(self, link: bytes, message: ToWorker, role: RoleName, now: float) -> None:
         self.heard[link] = now
-        self.keeping.add(link)
+        self.may_send.add(link)
         if isinstance(message, Ping):
             if message.done_with == role:  # else it is a late word on a role that has changed since
-                self.keeping.remove(link)
+                self.may_send.remove(link)
             (self.needing_holds.add if message.needs_holds else self.needing_holds.discard)(link)
             if message.candidate:
                 self._candidates[link] = message.candidate
@@ -50,7 +42,7 @@ class Clients:
                 self._paces[link] = message.pace
 
     def forget(self, link: bytes) -> None:
-        self.keeping.discard(link)
+        self.may_send.discard(link)
         self.needing_holds.discard(link)
         for each in (self.heard, self._indexing, self._candidates, self._paces):
             each.pop(link, None)

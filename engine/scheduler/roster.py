@@ -1,14 +1,16 @@
-"""A worker's sequences and their pages: what a role plans with."""
+"""A worker's sequences, by state, and the pages that each owns."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from common.messages import Counters, Others, Pace, RoleName, Submit
+from common.messages import Counters, Others
 from engine.cache.pool import PagePool
-from engine.scheduler.sequence import UNCACHED, Sequence, State
+from engine.scheduler.actions import Action, Entered
+from engine.scheduler.sequence import TRANSITIONS, UNCACHED, Origin, Sequence, State
+from engine.scheduler.step import Span
 
-SPARE_ANSWER_SHARE = 0.125
+SHORT_ANSWER_SHARE = 0.125
 
 
 class Capacity(NamedTuple):
@@ -20,17 +22,19 @@ class Capacity(NamedTuple):
 
 
 class Roster:
-    def __init__(self, capacity: Capacity, counters: Counters) -> None:
-        self.capacity, self.counters = capacity, counters
-        self.pool = PagePool(capacity.pages)
-        self.pace: Pace | None = None
+    def __init__(self, capacity: Capacity, actions: list[Action]) -> None:
+        self.capacity, self._actions = capacity, actions
+        self.counters, self.pool = Counters(), PagePool(capacity.pages)
         self.sequences: dict[str, Sequence] = {}
         # Ordered sets, oldest first. A plain dict is quicker to walk, but slow to take from the front.
-        self._queue: OrderedDict[Sequence, None] = OrderedDict()
-        self._in: dict[State, dict[Sequence, None]] = {state: {} for state in State}
-        self._in[State.WAITING] = self._queue
-        self.waiting, self.pulling = self._in[State.WAITING].keys(), self._in[State.PULLING].keys()
-        self.preparing, self.running = self._in[State.PREPARING].keys(), self._in[State.RUNNING].keys()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}
+        self._queues = {state: dict[Sequence, None]() for state in State}
+        self._queues |= dict.fromkeys([State.WAITING, State.PREEMPTED], self.waiting)
+        self._queues |= dict.fromkeys([State.PREFILLING, State.DECODING], self.running)
+        self.pulling = self._queues[State.PULLING]
+        self.step: dict[Sequence, Span] = {}  # what the device is working on
+        self.ahead: dict[Sequence, Span] = {}  # and what it goes on to by itself
         # The first page of each pull under way. Two pulls that share any page share that one.
         self._expected: dict[bytes, Sequence] = {}
         self._bringing: dict[Sequence, bytes] = {}
@@ -39,34 +43,41 @@ class Roster:
         return -(-tokens // self.capacity.page_size)
 
     def unstarted(self) -> list[Sequence]:
-        return [*self.preparing, *self.waiting, *self.pulling]
+        return [*self._queues[State.COMPILING], *self.waiting, *self.pulling]
 
     def besides(self, client: bytes) -> Others:
         theirs = [each for each in self.sequences.values() if each.client != client]
         waiting = sum(each.client != client for each in self.unstarted())
-        tokens, unread = sum(each.length for each in theirs), sum(each.unread for each in theirs)
-        return Others(waiting, len(theirs), tokens, unread)
+        tokens, backlog = sum(each.length for each in theirs), sum(each.backlog for each in theirs)
+        return Others(waiting, len(theirs), tokens, backlog)
 
-    def add(self, sequence: Sequence, state: State) -> None:
-        self.sequences[sequence.key], sequence.state = sequence, state
-        self._in[state][sequence] = None
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.key] = sequence
+        self._queues[sequence.state][sequence] = None
+        self._report(sequence)
 
-    def move(self, sequence: Sequence, state: State) -> None:
-        del self._in[sequence.state][sequence]
-        if sequence.state is State.PULLING:
-            self.stop_expecting(sequence)
+    def enter(self, sequence: Sequence, state: State) -> None:
+        assert state in TRANSITIONS[sequence.state], f"{sequence.state} cannot lead to {state}"
+        if self._queues[state] is not self._queues[sequence.state]:
+            self._dequeue(sequence)
+            self._queues[state][sequence] = None
         sequence.state = state
-        if state is State.ENDED:
-            del self.sequences[sequence.key]
-        else:
-            self._in[state][sequence] = None
+        self._report(sequence)
+
+    def remove(self, sequence: Sequence, error: str | None) -> None:
+        self._dequeue(sequence)
+        del self.sequences[sequence.key]
+        sequence.state = State.ENDED
+        self._report(sequence, error)
+        self.free(sequence)
 
     def hits(self, sequence: Sequence) -> list[int]:
         return self.pool.find(map(sequence.page_name, range(sequence.reusable // self.capacity.page_size)))
 
     def next_waiting(self) -> Sequence | None:
         """The oldest, but for those whose pages are on their way into the cache."""
-        return next((each for each in self.waiting if not (each.awaits_loan or self.is_preceded(each))), None)
+        ready = (each for each in self.waiting if each.origin is not Origin.PREFIX_FETCH)
+        return next((each for each in ready if not self.is_preceded(each)), None)
 
     def is_preceded(self, sequence: Sequence) -> bool:
         """Whether it should wait for another's pull, which brings the next page that it lacks."""
@@ -94,27 +105,16 @@ class Roster:
         if pages is None:
             return False
         sequence.pages.extend(pages)
-        if not sequence.needs_pull:
-            sequence.era = self.pool.era
         sequence.named, sequence.computed = len(hits), len(hits) * self.capacity.page_size
         self.counters.prompt_tokens_cached += min(sequence.computed, len(sequence.job.prompt))
-        self.move(sequence, State.PULLING if sequence.needs_pull else State.RUNNING)
-        if (
-            sequence.needs_pull
-            and self.caches(sequence)
-            and (name := self._first_lacking(sequence, len(hits)))
-        ):
-            self.expect(sequence, name)
+        if sequence.needs_pull:
+            self.enter(sequence, State.PULLING)
+            if self.caches(sequence) and (name := self._first_lacking(sequence, len(hits))):
+                self.expect(sequence, name)
+        else:
+            sequence.era = self.pool.era
+            self.enter(sequence, State.DECODING if sequence.state is State.PREEMPTED else State.PREFILLING)
         return True
-
-    def bequeath(self, family: Sequence, heirs: list[Sequence]) -> None:
-        """They share the full pages. An heir's first step copies the partial one, so nobody writes to it."""
-        pages = family.pages[: self.pages_for(family.computed)]
-        self.pool.share(pages.tolist(), len(heirs))
-        partial = pages.pop() if len(pages) > family.named else None
-        for heir in heirs:
-            heir.computed, heir.named, heir.borrowed = family.computed, family.named, partial
-            heir.pages.extend(pages)
 
     def caches(self, sequence: Sequence) -> bool:
         return sequence.era == self.pool.era
@@ -135,13 +135,13 @@ class Roster:
         sequence.pages.extend(pages or [])
         return pages is not None
 
-    def grow_ahead(self, stepping: Container[Sequence]) -> bool:
-        """Makes room for every newest token, and for those that a step is drawing. All or nothing."""
+    def grow_ahead(self) -> bool:
+        """Makes room for every newest token, and for those that the step is drawing. All or nothing."""
         page = self.capacity.page_size
         full = [
             each
             for each in self.running
-            if each.length + (each in stepping and not each.ends_next) > len(each.pages) * page
+            if each.length + (each in self.step and not each.ends_next) > len(each.pages) * page
         ]
         pages = self.pool.reserve([], len(full))
         for sequence, number in zip(full, pages or [], strict=False):
@@ -151,8 +151,8 @@ class Roster:
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Its first `computed` tokens have their KV, so the pages that they fill can be shared."""
         sequence.computed = computed
-        if sequence.borrowed is not None:
-            self._give_back(sequence)
+        if sequence.copy_from is not None:
+            self._release_shared_page(sequence)
         while sequence.named < computed // self.capacity.page_size:
             if self.caches(sequence):
                 self.pool.name(sequence.pages[sequence.named], sequence.page_name(sequence.named))
@@ -161,19 +161,30 @@ class Roster:
     def preempt(self, sequence: Sequence) -> None:
         """It goes first in the queue, and later resumes from whatever the cache has kept of it."""
         self.free(sequence)
-        self.move(sequence, State.WAITING)
-        self._queue.move_to_end(sequence, last=False)
+        self.enter(sequence, State.PREEMPTED if sequence.state is State.DECODING else State.WAITING)
+        self.waiting.move_to_end(sequence, last=False)
         self.counters.preemptions += 1
 
     def free(self, sequence: Sequence) -> None:
+        """Unless the device is writing to its pages: then the end of that step frees them."""
+        if sequence in self.step or sequence in self.ahead:
+            return
         self.pool.release(sequence.pages)
         # Nobody else has an answer's pages, and they are of no use without the prompt's.
-        short_answer = sequence.generated < SPARE_ANSWER_SHARE * sequence.length
+        short_answer = sequence.generated < SHORT_ANSWER_SHARE * sequence.length
         if sequence.evict_first_from is not None and sequence.state is State.ENDED and short_answer:
             self.pool.demote(sequence.pages[sequence.evict_first_from :])
-        self._give_back(sequence)
+        self._release_shared_page(sequence)
         del sequence.pages[:]
         sequence.computed = sequence.named = 0
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        del self._queues[sequence.state][sequence]
+        if sequence.state is State.PULLING:
+            self.stop_expecting(sequence)
+
+    def _report(self, sequence: Sequence, error: str | None = None) -> None:
+        self._actions.append(Entered(sequence.key, sequence.job, sequence.attempt, sequence.state, error))
 
     def _is_computing(self, sequence: Sequence, page: int) -> bool:
         """Whether that page of it is the next that a running sequence fills."""
@@ -186,24 +197,7 @@ class Roster:
     def _first_lacking(self, sequence: Sequence, hits: int) -> bytes | None:
         return sequence.page_name(hits) if hits < sequence.reusable // self.capacity.page_size else None
 
-    def _give_back(self, sequence: Sequence) -> None:
-        if sequence.borrowed is not None:
-            self.pool.release([sequence.borrowed])
-            sequence.borrowed = None
-
-
-class Plan(NamedTuple):
-    admitted: list[Sequence]
-    work: dict[Sequence, int]  # how many tokens of each the step computes
-
-
-class Role(Protocol):
-    """A policy with no state of its own, so that a worker can swap one for another."""
-
-    name: RoleName
-
-    def refusal(self, submit: Submit, capacity: Capacity) -> str | None:
-        """Why this role could never finish the request, if it could not."""
-
-    def plan(self, roster: Roster) -> Plan:
-        """Called between steps, or during one of streams alone once all have room to go on."""
+    def _release_shared_page(self, sequence: Sequence) -> None:
+        if sequence.copy_from is not None:
+            self.pool.release([sequence.copy_from])
+            sequence.copy_from = None

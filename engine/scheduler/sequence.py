@@ -2,26 +2,51 @@
 
 from array import array
 from enum import Enum, auto
-from typing import Literal
 
-from msgspec.structs import replace
-
-from common.messages import Decode, FinishReason, Prefill, Score, Scored, Submit
+from common.messages import Decode, FinishReason, Prefill, Submit
 from engine.scheduler.prompt import Prompt
-from engine.scheduler.step import Draw, History, Scoring, Span
+from engine.scheduler.step import Draw, History, Kind, Scoring, Span
 
-Phase = Literal["queue", "prefill", "transfer", "decode"]  # as metrics and traces know them
 UNCACHED = -1  # an era that never comes
 _new = tuple.__new__
 
 
 class State(Enum):
-    PREPARING = auto()  # its grammar is being compiled
-    WAITING = auto()  # owns no pages
+    COMPILING = auto()  # its grammar
+    WAITING = auto()  # for pages
     PULLING = auto()  # its pages are being filled from another worker
-    RUNNING = auto()
-    HELD = auto()  # computed, and kept for another worker to pull
+    PREFILLING = auto()
+    DECODING = auto()
+    PREEMPTED = auto()  # its answer has begun, and it waits for pages again
+    HELD = auto()  # for another worker to pull
     ENDED = auto()
+
+
+# Where each state may lead, besides ENDED. docs/internals/scheduler.md draws it.
+TRANSITIONS = {
+    State.COMPILING: {State.WAITING},
+    State.WAITING: {State.PULLING, State.PREFILLING},
+    State.PULLING: {State.DECODING},
+    State.PREFILLING: {State.DECODING, State.HELD, State.WAITING},
+    State.DECODING: {State.PREEMPTED, State.HELD},
+    State.PREEMPTED: {State.DECODING},
+}
+
+
+class Origin(Enum):
+    """Where the KV that it lacks will come from. The other two become COMPUTE once their pull is over."""
+
+    COMPUTE = auto()
+    PREFIX_FETCH = auto()  # another worker's cache
+    HANDOFF = auto()  # a hold, which brings its next token too
+
+
+class Destination(Enum):
+    """Where it goes after its next token."""
+
+    STAY = auto()
+    MIGRATE = auto()  # becomes HANDOFF in the step that samples that token
+    HANDOFF = auto()
 
 
 def sequence_key(fingerprint: str, request: str, attempt: int) -> str:
@@ -31,33 +56,32 @@ def sequence_key(fingerprint: str, request: str, attempt: int) -> str:
 
 class Sequence:
     def __init__(self, submit: Submit, prompt: Prompt, client: bytes, fingerprint: str) -> None:
-        self.key = sequence_key(fingerprint, submit.job.id, submit.attempt)
-        self.job, self.attempt, self.client = submit.job, submit.attempt, client
-        self.hand_off = isinstance(submit.task, Prefill)
-        self.asked_to_move = False
-        self.needs_pull = isinstance(submit.task, Decode)
-        self.evict_first_from = submit.evict_first_from
-        self.awaits_loan = False
+        job, pulls = submit.job, isinstance(submit.task, Decode)
+        # Whose it is
+        self.key = sequence_key(fingerprint, job.id, submit.attempt)
+        self.job, self.attempt, self.client = job, submit.attempt, client
+        self.choices = submit.requests  # those that are not cancelled
+        self.width = max(self.choices.values()) + 1  # first tokens to sample
+        # Its life
+        self.state = State.COMPILING if job.grammar else State.WAITING
+        self.origin = Origin.HANDOFF if pulls else Origin.COMPUTE
+        self.destination = Destination.HANDOFF if isinstance(submit.task, Prefill) else Destination.STAY
         self.patient_until: float | None = None  # while it may wait for pages that are on their way here
+        # Its tokens
         self.prompt, self.output = prompt, submit.output[:]
         self.length = len(prompt.tokens) + len(self.output)
-        self.era = UNCACHED  # the pool's, when its KV was begun. Its pages are cached only while that lasts
-        self.state = State.WAITING
-        self.phase: Phase | None = None
+        distinct = prompt.distinct if job.sampling.repetition_penalty != 1 else None
+        steered = job.sampling.steers or job.grammar
+        self.history = History(job, self.output, len(prompt.tokens), distinct) if steered else None
+        scores = job.score_from is not None and not (submit.output or pulls)
+        self.to_score = range(job.score_from or 0, len(job.prompt) if scores else 0)
+        # Its KV
         self.pages = array("i")
         self.computed = 0  # the leading tokens that have their KV
         self.named = 0  # the leading pages that the prefix cache has been told of
-        self.borrowed: int | None = None  # its family's last, partial page, until it has its own copy
-        self.is_family = bool(submit.choices)
-        self.wanted = submit.requests  # those that are not cancelled
-        self.width = max(self.wanted.values()) + 1  # tokens to sample
-        distinct = prompt.distinct if self.job.sampling.repetition_penalty != 1 else None
-        self.history = History(self.job, self.output, len(prompt.tokens), distinct)
-        scores = self.job.score_from is not None and not (submit.output or self.needs_pull)
-        self.to_score = range(self.job.score_from or 0, len(self.job.prompt) if scores else 0)
-        self._longest = len(self.job.prompt) + self.job.max_tokens
-        self._steered = self.job.sampling.steers or bool(self.job.grammar)
-        self._fingerprint = fingerprint
+        self.era = UNCACHED  # the pool's, when its KV was begun. Its pages are cached only while that lasts
+        self.copy_from: int | None = None  # a partial page that choices share, until it has its own copy
+        self.evict_first_from = submit.evict_first_from
         self._names: list[bytes] = []  # of its pages after the prompt's full ones, so far
 
     def append(self, token: int) -> None:
@@ -78,7 +102,11 @@ class Sequence:
         return len(self.output)
 
     @property
-    def unread(self) -> int:
+    def needs_pull(self) -> bool:
+        return self.origin is Origin.HANDOFF
+
+    @property
+    def backlog(self) -> int:
         """The tokens of its prompt that this worker has yet to compute."""
         return 0 if self.needs_pull else max(0, len(self.job.prompt) - self.computed)
 
@@ -92,15 +120,15 @@ class Sequence:
     def is_streaming(self) -> bool:
         """Whether a step does nothing for it but turn one token into the next."""
         return (
-            self.phase == "decode"
+            self.state is State.DECODING
             and self.length == self.computed + 1
-            and not self.asked_to_move
-            and self.borrowed is None
+            and self.destination is Destination.STAY
+            and self.copy_from is None
         )
 
     @property
     def ends_next(self) -> bool:
-        return self.length + 1 == self._longest
+        return len(self.output) + 1 == self.job.max_tokens
 
     def finish(self, token: int) -> FinishReason | None:
         """If this were its next."""
@@ -111,18 +139,23 @@ class Sequence:
     def span(self, count: int) -> Span:
         """It shares the list of pages, which does not change while the runner reads it."""
         job, start, end = self.job, self.computed, self.computed + count
-        if self.phase == "decode" and end == self.length and not self.hand_off:
+        if end < self.length:
+            kind = Kind.CHUNK
+        elif self.destination is Destination.HANDOFF:
+            kind = Kind.HANDOFF
+        elif self.state is State.DECODING:
             return self._stream_span(self.tokens(start, end), start, end)
-        draws, scoring = [], None
-        if end == self.length:
-            history = self.history if self._steered else None
-            choices = range(job.choice, job.choice + self.width)
-            draws = [Draw(job.sampling, each, self.generated, job.top_scores, history) for each in choices]
-        if scored := self.scored_by(count):
-            tokens = self.tokens(scored.start, scored.stop)
-            scoring = Scoring(scored.start - 1 - start, tokens, job.top_scores or 0)
-        scrub = self.hand_off and bool(draws)
-        return Span(self.tokens(start, end), start, self.pages, draws, scrub, self.borrowed, scoring)
+        else:
+            kind = Kind.FIRST
+        choices = () if kind is Kind.CHUNK else range(job.choice, job.choice + self.width)
+        draws = [Draw(job.sampling, each, self.generated, job.top_scores, self.history) for each in choices]
+        first, stop = self.to_score.start, min(self.to_score.stop, end + 1)
+        scoring = (
+            Scoring(first - 1 - start, self.tokens(first, stop), job.top_scores or 0)
+            if first < stop
+            else None
+        )
+        return Span(kind, self.tokens(start, end), start, self.pages, draws, scoring, self.copy_from)
 
     def span_after(self, draw: int) -> Span:
         """For the token that it is about to get, as that draw of the step under way."""
@@ -130,26 +163,9 @@ class Sequence:
 
     def _stream_span(self, tokens: list[int], start: int, end: int) -> Span:
         # Nearly every span is of this kind, and a named tuple's constructor is most of its cost.
-        job, history = self.job, self.history if self._steered else None
-        draw = _new(Draw, (job.sampling, job.choice, end - len(job.prompt), job.top_scores, history))
-        return _new(Span, (tokens, start, self.pages, (draw,), False, self.borrowed, None))
-
-    def scored_by(self, count: int) -> range:
-        """The tokens whose scores its next step gives."""
-        return range(self.to_score.start, min(self.to_score.stop, self.computed + count + 1))
-
-    def score(self, tokens: range, scores: list[Score]) -> list[Scored]:
-        self.to_score = self.to_score[len(tokens) :]
-        family = list(self.wanted)  # empty, if it was cancelled during the step
-        return [Scored(first, self.attempt, tokens.start, scores, family[1:]) for first in family[:1]]
-
-    def heir(self, request: str, token: int) -> "Sequence":
-        """One of its family, from its first token on."""
-        job = replace(self.job, id=request, choice=self.job.choice + self.wanted[request])
-        submit = Submit(job, self.attempt, output=[*self.output, token])
-        heir = Sequence(submit, self.prompt, self.client, self._fingerprint)
-        heir.history.grammar, heir.era = self.history.grammar, self.era
-        return heir
+        job = self.job
+        draw = _new(Draw, (job.sampling, job.choice, end - len(job.prompt), job.top_scores, self.history))
+        return _new(Span, (Kind.STREAM, tokens, start, self.pages, (draw,), None, self.copy_from))
 
     def page_name(self, index: int) -> bytes:
         prompt, names = self.prompt, self._names

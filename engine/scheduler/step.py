@@ -1,9 +1,9 @@
-"""What the scheduler and the runner hand each other: plain values, with no tensor in them."""
+"""The step contract: the scheduler hands the runner spans, and gets one result for each. No tensors."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from common.messages import Job, Sampling, Score
@@ -39,16 +39,23 @@ class Scoring(NamedTuple):
     top_scores: int
 
 
+class Kind(Enum):
+    CHUNK = auto()  # stops short of the sequence's end, so it samples nothing
+    FIRST = auto()  # ends a prompt, and samples the first token of each choice
+    STREAM = auto()  # samples the next token of an answer
+    HANDOFF = auto()  # samples too, and then another worker pulls the pages, so the last one's tail is zeroed
+
+
 class Span(NamedTuple):
     """Some consecutive tokens of one sequence, whose earlier tokens already have their KV."""
 
+    kind: Kind
     tokens: list[int]  # in a step that runs ahead, ~n stands for the nth draw of the step before
     start: int
     pages: "array[int]"
-    draws: Sequence[Draw] = ()  # sample the token that follows, once for each
-    scrub: bool = False  # zero the rest of the last page, which another worker will read
-    copy: int | None = None  # first fill the last page from this one
+    draws: Sequence[Draw] = ()  # from the logits of its last token
     scoring: Scoring | None = None
+    copy_from: int | None = None  # first fill the last page from this one
 
     @property
     def end(self) -> int:
@@ -56,8 +63,14 @@ class Span(NamedTuple):
 
     def finished_pages(self, page_size: int) -> "array[int]":
         """Those that nothing writes to afterwards."""
-        end = self.start + len(self.tokens) + (page_size - 1 if self.scrub else 0)
+        end = self.start + len(self.tokens) + (page_size - 1 if self.kind is Kind.HANDOFF else 0)
         return self.pages[self.start // page_size : end // page_size]
+
+
+class Step(NamedTuple):
+    spans: list[Span]
+    ahead: list[Span]  # the next step's, which the device may begin without waiting for the results
+    was_ahead: bool  # so the device has been given these spans already
 
 
 class Sample(NamedTuple):
@@ -66,7 +79,10 @@ class Sample(NamedTuple):
     error: str | None = None  # its grammar has failed, and the token means nothing
 
 
-class Outcome(NamedTuple):
-    samples: list[Sample]  # one for each draw
-    scores: Sequence[list[Score]] = ()  # one list for each scoring
-    checksums: Mapping[int, int] = MappingProxyType({})  # of the pages that it finished
+Samples = Sequence[Sample]
+
+
+class Result(NamedTuple):
+    samples: Samples = ()  # one for each draw
+    scores: Sequence[Score] = ()  # one for each token of its scoring
+    checksums: Sequence[tuple[int, int]] = ()  # each page that it finished, with its checksum

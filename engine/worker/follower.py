@@ -19,7 +19,16 @@ from engine.parallel.shard import Shard
 from engine.runner.loading import load
 from engine.worker import rank_messages
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Bye, Distrust, Exposed, Forget, RankRead, Step, ToFollower, Welcome
+from engine.worker.rank_messages import (
+    Bye,
+    Distrust,
+    Exposed,
+    Forget,
+    RankRead,
+    RankStep,
+    ToFollower,
+    Welcome,
+)
 from engine.worker.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -104,7 +113,7 @@ class Follower:
     async def _obey(self, link: Link) -> Bye:
         while True:
             match message := await link.receive():
-                case Step():
+                case RankStep():
                     self._tasks.start(self._step(message))
                 case RankRead():
                     self._tasks.start(self._read(link, message))
@@ -117,7 +126,7 @@ class Follower:
                 case Bye():
                     return message
 
-    async def _step(self, step: Step) -> None:
+    async def _step(self, step: RankStep) -> None:
         await asyncio.wrap_future(self._step_thread.submit(self._runner.forward, step.unpack()))
 
     async def _read(self, link: Link, read: RankRead) -> None:

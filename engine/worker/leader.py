@@ -22,29 +22,27 @@ from common.telemetry.tracing import Tracer
 from engine.models.checkpoint.download import download_config
 from engine.parallel.shard import Shard
 from engine.runner.loading import Loaded, load
-from engine.scheduler.core import Core
-from engine.scheduler.intake import Identity
-from engine.scheduler.roster import Role
+from engine.scheduler.core import Core, Incoming
+from engine.scheduler.role import Role
 from engine.worker.followers import Followers, check_alike
-from engine.worker.loop import Incoming, Ranks, StepLoop
+from engine.worker.loop import Ranks, Shell
 from engine.worker.mover import Mover
 from engine.worker.rank_messages import Ready, terms
 from engine.worker.routes import Routes
 from engine.worker.telemetry import Telemetry
 from kvtransfer import Transport
-from kvtransfer.protocol import Limits
 
 log = logging.getLogger(__name__)
 
 
 class Leader:
-    def __init__(self, settings: WorkerSettings, roles: list[Role], role: RoleName) -> None:
+    def __init__(self, settings: WorkerSettings, roles: list[type[Role]], role: RoleName) -> None:
         self._settings, self._roles, self._role = settings, roles, role
         self._host = network.advertised_host(settings.host, settings.advertise_host)
         self._control = network.listen(settings.host, settings.control_port, "--control-port")
         self._metrics, self._tracer = Metrics(role), Tracer(settings.otlp_endpoint, role)
         self._routes = Routes(self._metrics, settings.cluster_secret)
-        self._steps: StepLoop | None = None
+        self._shell: Shell | None = None
 
     async def run(self, http: socket.socket, ranks: socket.socket | None) -> None:
         """`ranks` is where the other ranks connect, if there are any."""
@@ -64,8 +62,8 @@ class Leader:
             await asyncio.gather(followers.dismiss(failure), self._tracer.flush())
 
     async def _drain(self) -> None:
-        if self._steps:
-            await self._steps.drain()
+        if self._shell:
+            await self._shell.drain()
 
     async def _work(self, followers: Followers, url: str) -> None:
         settings, meeting = self._settings, None
@@ -79,17 +77,11 @@ class Leader:
         if settings.tp > loaded.layout.kv_heads:
             check_alike(loaded.arithmetic, others)
         info = self._describe(loaded, mover.transport, others)
-        identity = Identity(
-            info.peer.id,
-            info.fingerprint.digest(),
-            info.vocab_size,
-            loaded.layout.page_bytes,
-            info.fingerprint.kv,
+        core = Core(
+            info, self._roles, runs_ahead=loaded.runner.runs_ahead, watchdog_s=settings.watchdog_timeout
         )
-        core = Core(identity, loaded.capacity, self._roles, self._role, Limits())
-        self._steps = StepLoop(
+        self._shell = Shell(
             settings,
-            info,
             core,
             Ranks(loaded.runner, step_thread, mover, followers, Grammars(loaded.text)),
             Listener(self._control, Incoming, settings.cluster_secret),
@@ -97,14 +89,16 @@ class Leader:
         )
         self._routes.publish(Card(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text)
         registered = asyncio.Event()
-        self._routes.is_ready = lambda: not core.draining and (registered.is_set() or not settings.etcd)
+        self._routes.is_ready = lambda: (
+            core.draining_to != "exit" and (registered.is_set() or not settings.etcd)
+        )
         log.info(
             "ready at %s: %s in %s, kernels %s, transport %s, room for %d tokens",
             url, info.model, info.fingerprint.kv.dtype, info.kernels, ", ".join(info.paths), info.pool_tokens,
         )  # fmt: skip
         record = discovery.Record(discovery.RECORD_VERSION, info.peer.id, info.role, url)
         await race(
-            self._steps.run(),
+            self._shell.run(),
             *([discovery.stay_registered(settings, record, registered)] if settings.etcd else []),
         )
 

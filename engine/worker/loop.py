@@ -16,45 +16,36 @@ from msgspec.structs import replace
 from common.errors import UserError
 from common.grammar import GrammarError, Grammars
 from common.links import Listener
-from common.messages import (
-    Decode,
-    Describe,
-    Description,
-    Prefill,
-    PrefixFetch,
-    Status,
-    Submit,
-    ToWorker,
-    Unified,
-    WorkerInfo,
-)
+from common.messages import Status
 from common.settings import WorkerSettings
 from common.tasks import Background, race
 from common.telemetry.timeline import trace
 from engine.runner.runner import Runner
-from engine.scheduler.actions import Compile, Entered
-from engine.scheduler.clients import Tell
-from engine.scheduler.core import Core
+from engine.scheduler.actions import (
+    Abort,
+    Action,
+    Compile,
+    Connect,
+    Disconnect,
+    Entered,
+    Retire,
+    Tell,
+)
+from engine.scheduler.core import TICK_S, Core, Incoming
 from engine.scheduler.cost_fit import CostFit, shape_of
 from engine.scheduler.sequence import Sequence, State
-from engine.scheduler.step import Outcome, Span
+from engine.scheduler.step import Result, Step
 from engine.worker.followers import Followers
 from engine.worker.grammar_store import GrammarStore
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Exposed, Step
+from engine.worker.rank_messages import Exposed, RankStep
 from engine.worker.source_links import SourceLinks
 from engine.worker.telemetry import Telemetry
 from kvtransfer.holds import Expose, Reply
-from kvtransfer.protocol import Claim, ClaimPrefix, Closed, Release, ToReceiver, ToSource
+from kvtransfer.protocol import Closed, ToReceiver
 from kvtransfer.pulls import Ask, Corrupted, Read
 
 log = logging.getLogger(__name__)
-
-TICK_S = 0.5
-DRAIN_POLL_S = 0.05
-MAX_STUCK_SHARE = 0.5
-
-Incoming = Describe | ToWorker | ToSource
 
 
 class Ranks(NamedTuple):
@@ -67,38 +58,28 @@ class Ranks(NamedTuple):
     grammars: Grammars
 
 
-class StepLoop:
+class Shell:
     def __init__(
-        self,
-        settings: WorkerSettings,
-        info: WorkerInfo,
-        core: Core,
-        ranks: Ranks,
-        control: Listener,
-        telemetry: Telemetry,
+        self, settings: WorkerSettings, core: Core, ranks: Ranks, control: Listener, telemetry: Telemetry
     ) -> None:
-        self._settings, self._info, self._core, self._ranks = settings, info, core, ranks
-        self._control, self._telemetry = control, telemetry
-        self._tasks = Background()
+        self._settings, self._core, self._ranks = settings, core, ranks
+        self._control, self._telemetry, self._tasks = control, telemetry, Background()
         self._sources = SourceLinks(
-            ranks.mover, ranks.followers, settings.cluster_secret, self._tasks, self._from_source
+            ranks.mover,
+            ranks.followers,
+            settings.cluster_secret,
+            self._tasks,
+            self._from_source,
+            core.source_lost,
         )
-        self._cost_fit = CostFit()
-        self._changed = asyncio.Event()
-        self._step_age: float | None = None
+        self._cost_fit, self._changed, self._drained = CostFit(), asyncio.Event(), asyncio.Event()
         self._grammars = GrammarStore(
             ranks.grammars, lambda: {each.job.grammar for each in core.roster.sequences.values()}
         )
 
     async def run(self) -> None:
         try:
-            await race(
-                self._control.serve(self._from_control),
-                self._steps(),
-                self._ticks(),
-                self._guard_quarantine(),
-                self._tasks.watch(),
-            )
+            await race(self._control.serve(self._receive), self._steps(), self._ticks(), self._tasks.watch())
         finally:
             self._control.close()  # load balancers see this at once, and send the work elsewhere
 
@@ -106,91 +87,46 @@ class StepLoop:
         log.info("draining %d requests", len(self._core.roster.sequences))
         self._core.drain()
         self._react()
-        while not self._core.drained():
-            await asyncio.sleep(DRAIN_POLL_S)
+        await self._drained.wait()
+
+    # Events
 
     async def _steps(self) -> None:
-        loop, core, ranks = asyncio.get_running_loop(), self._core, self._ranks
-        ahead: list[Span] = []
+        scheduler = self._core.scheduler
         while True:
             self._changed.clear()
-            began = monotonic()
-            spans = ahead or self._share(core.schedule(began))
-            ahead = self._share(core.schedule_ahead(began)) if ranks.runner.runs_ahead else []
-            # Started before the last step's tokens are sent, so that the device does not wait for that.
-            step = loop.run_in_executor(ranks.step_thread, self._step, spans, ahead) if spans else None
-            self._step_age = 0 if step else None
-            self._act()
-            if step:
-                shape = shape_of(spans)
-                core.apply(await step, monotonic())
+            if step := scheduler.next_step(began := monotonic()):
+                # Started before the last step's tokens are sent, so that the device does not wait for that.
+                running = self._start(step)
+                self._act()
+                shape = shape_of(step.spans)
+                scheduler.step_ended(await running, monotonic())
                 self._cost_fit.stepped(shape, monotonic() - began)
             else:
+                self._act()
                 await self._changed.wait()
 
-    def _share(self, spans: list[Span]) -> list[Span]:
-        if spans and self._ranks.followers.count:
-            self._ranks.followers.tell(Step.of(spans))
-        return spans
+    def _start(self, step: Step) -> asyncio.Future[list[Result]]:
+        for spans in (step.ahead,) if step.was_ahead else (step.spans, step.ahead):
+            if spans and self._ranks.followers.count:
+                self._ranks.followers.tell(RankStep.of(spans))
+        return asyncio.get_running_loop().run_in_executor(self._ranks.step_thread, self._step, step)
 
-    def _step(self, spans: list[Span], ahead: list[Span]) -> Outcome:
+    def _step(self, step: Step) -> list[Result]:
         started = monotonic()
-        outcome = self._ranks.runner.run(spans, ahead)
+        results = self._ranks.runner.run(step.spans, step.ahead)
         self._telemetry.steps.observe(monotonic() - started)
-        trace("step", started, sequences=len(spans))
-        return outcome
+        trace("step", started, sequences=len(step.spans))
+        return results
 
     async def _ticks(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            self._sources.prune(self._core.loans.needs)
             self._core.tick(monotonic())
             self._react()
-            if self._step_age is None:
-                continue
-            # Counted in ticks, so that a pause of the whole process is not blamed on the step.
-            if self._step_age >= self._settings.watchdog_timeout:
-                raise UserError(
-                    f"a step has not ended in {self._step_age:g} s. Check the device and restart, "
-                    "or raise --watchdog-timeout if steps really take that long."
-                )
-            self._step_age += TICK_S
 
-    async def _guard_quarantine(self) -> None:
-        core = self._core
-        while core.pulls.stuck_pages(monotonic()) <= MAX_STUCK_SHARE * core.roster.pool.total:
-            await asyncio.sleep(10 * TICK_S)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.drain(), self._settings.drain_timeout)
-        raise UserError(
-            "reads that never ended have most of the KV pool in quarantine. "
-            "Restart this worker, and check the network to its peers."
-        )
-
-    def _from_control(self, link: bytes, message: Incoming) -> None:
-        match message:
-            case Describe():
-                self._control.send(link, Description(replace(self._info, role=self._core.role.name)))
-            case Claim() | ClaimPrefix() | Release():
-                self._core.from_receiver(link, message, monotonic())
-            case Submit(task=Decode(source)):
-                try:
-                    self._sources.connect(source)
-                except ConnectionError as error:
-                    self._core.refuse(link, message, str(error))
-                else:
-                    self._core.from_balancer(link, message, monotonic())
-            case Submit(task=Prefill(PrefixFetch(source)) | Unified(PrefixFetch(source))):
-                try:
-                    self._sources.connect(source)
-                except ConnectionError:
-                    message = replace(
-                        message,
-                        task=type(message.task)(),  # type: ignore[call-arg]
-                    )
-                self._core.from_balancer(link, message, monotonic())
-            case _:
-                self._core.from_balancer(link, message, monotonic())
+    def _receive(self, link: bytes, message: Incoming) -> None:
+        self._core.receive(link, message, monotonic())
         self._react()
 
     def _from_source(self, message: ToReceiver) -> None:
@@ -205,7 +141,7 @@ class StepLoop:
         trace("read", started, pages=len(read.local))
         if connected and not isinstance(result, str):
             self._cost_fit.pulled(
-                len(read.local) * self._info.fingerprint.kv.page_size, monotonic() - started
+                len(read.local) * self._core.roster.capacity.page_size, monotonic() - started
             )
         self._core.read_ended(read, result, monotonic())
         self._react()
@@ -220,36 +156,57 @@ class StepLoop:
             self._core.compiled(sequence, grammar, None)
         self._react()
 
+    async def _retire(self, error: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.drain(), self._settings.drain_timeout)
+        raise UserError(error)
+
+    # Actions
+
     def _react(self) -> None:
         self._act()
         self._changed.set()
 
     def _act(self) -> None:
-        gone = set()
-        for action in self._core.take_actions():
-            match action:
-                case Tell(link, message):
-                    if isinstance(message, Status):
-                        message = replace(message, paths=self._sources.paths, costs=self._cost_fit.costs())
-                        self._telemetry.serves_as(message.role)
-                        self._telemetry.avoids(message.failing)
-                    if not self._control.send(link, message):
-                        gone.add(link)
-                case Reply(link, reply):
-                    self._control.send(link, reply)
-                case Ask():
+        while actions := self._core.take_actions():
+            for action in actions:
+                self._do(action)
+        if self._core.drained():
+            self._drained.set()
+
+    def _do(self, action: Action) -> None:
+        match action:
+            case Tell(link, message):
+                if isinstance(message, Status):
+                    message = replace(message, paths=self._sources.paths, costs=self._cost_fit.costs())
+                    self._telemetry.status(message)
+                if not self._control.send(link, message):
+                    self._core.balancer_lost(link)
+                    self._changed.set()
+            case Entered():
+                self._telemetry.entered(action)
+            case Reply(link, reply):
+                self._control.send(link, reply)
+            case Ask():
+                try:
                     self._sources.ask(action)
-                case Read():
-                    self._tasks.start(self._read(action))
-                case Expose(pages, change):
-                    self._ranks.mover.expose(pages, change)
-                    self._ranks.followers.tell(Exposed(pages, change))
-                case Corrupted():
-                    self._sources.corrupted(action)
-                case Compile(sequence):
-                    self._tasks.start(self._compile(sequence))
-                case Entered():
-                    self._telemetry.entered(action)
-        for link in gone:
-            self._core.balancer_lost(link)
-            self._react()
+                except ConnectionError as error:
+                    self._core.ask_failed(action, str(error), monotonic())
+                    self._changed.set()
+            case Read():
+                self._tasks.start(self._read(action))
+            case Expose(pages, change):
+                self._ranks.mover.expose(pages, change)
+                self._ranks.followers.tell(Exposed(pages, change))
+            case Connect(peer):
+                self._sources.connect(peer)
+            case Disconnect(source):
+                self._sources.disconnect(source)
+            case Corrupted():
+                self._sources.corrupted(action)
+            case Compile(sequence):
+                self._tasks.start(self._compile(sequence))
+            case Retire(reason):
+                self._tasks.start(self._retire(reason))
+            case Abort(reason):
+                raise UserError(reason)

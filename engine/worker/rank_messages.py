@@ -8,7 +8,7 @@ from msgspec import Struct
 from common.messages import Message, RoleName, Sampling
 from common.settings import WorkerSettings
 from engine.models.config import ModelConfig
-from engine.scheduler.step import Draw, Scoring, Span
+from engine.scheduler.step import Draw, Kind, Scoring, Span
 
 FROZEN_AFTER_S = 5.0
 ASSEMBLE_S = 600.0
@@ -46,24 +46,33 @@ class Probe(Message, frozen=True):
     """It needs no answer: sending it shows whether the connection lives."""
 
 
-class Step(Message, frozen=True):
+class RankStep(Message, frozen=True):
     """Only rank 0 samples. The others need to know only where, to add their part of the logits."""
 
-    spans: list[tuple[list[int], int, bytes, bool, bool, int | None, Scoring | None]]
+    spans: list[tuple[Kind, list[int], int, bytes, Scoring | None, int | None]]
 
     @classmethod
     def of(cls, spans: list[Span]) -> Self:
         return cls(
             [
-                (tokens, start, pages.tobytes(), bool(draws), scrub, copy, scoring)
-                for tokens, start, pages, draws, scrub, copy, scoring in spans
+                (each.kind, each.tokens, each.start, each.pages.tobytes(), each.scoring, each.copy_from)
+                for each in spans
             ]
         )
 
     def unpack(self) -> list[Span]:
+        draws = [Draw(Sampling(), 0, 0)]
         return [
-            Span(tokens, start, array("i", pages), [Draw(Sampling(), 0, 0)] * draws, scrub, copy, scoring)
-            for tokens, start, pages, draws, scrub, copy, scoring in self.spans
+            Span(
+                kind,
+                tokens,
+                start,
+                array("i", pages),
+                [] if kind is Kind.CHUNK else draws,
+                scoring,
+                copy_from,
+            )
+            for kind, tokens, start, pages, scoring, copy_from in self.spans
         ]
 
 
@@ -113,5 +122,5 @@ class Bye(Message, frozen=True):
     error: str | None = None
 
 
-ToFollower = Welcome | Probe | Step | RankRead | Forget | Distrust | Exposed | Bye
+ToFollower = Welcome | Probe | RankStep | RankRead | Forget | Distrust | Exposed | Bye
 ToLeader = Hello | Ready | RankReadEnded | Drain

@@ -20,44 +20,37 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Source:
-    link: Link
-    endpoints: list[bytes]
-    receiving: asyncio.Task[None]
-    breaking: asyncio.Task[None]
-    sending: bool = False  # a message may not have left yet
-    was_read: bool = False  # even in vain: the transport remembers which backends have failed
+    peer: Peer
+    link: Link | None = None  # until the first message
+    tasks: tuple[asyncio.Task[None], ...] = ()
 
 
 class SourceLinks:
     def __init__(
-        self,
-        mover: Mover,
-        followers: Followers,
-        secret: str | None,
-        tasks: Background,
-        deliver: Callable[[ToReceiver], None],
-    ) -> None:
+        self, mover: Mover, followers: Followers, secret: str | None, tasks: Background,
+        deliver: Callable[[ToReceiver], None], lost: Callable[[str], None],
+    ) -> None:  # fmt: skip
         self._mover, self._followers, self._secret = mover, followers, secret
-        self._tasks, self._deliver = tasks, deliver
+        self._tasks, self._deliver, self._lost = tasks, deliver, lost
         self._sources: dict[str, _Source] = {}
         self.paths: dict[str, str] = {}
 
     def connect(self, peer: Peer) -> None:
-        """Raises ConnectionError if the peer's address is of no use."""
-        if peer.id not in self._sources:
-            link = Link(peer.control, ToReceiver, self._secret)
-            receiving, breaking = map(self._tasks.start, (link.serve(self._deliver), link.broken()))
-            self._sources[peer.id] = _Source(link, peer.transports, receiving, breaking)
+        self._sources[peer.id] = _Source(peer)
 
     def ask(self, ask: Ask) -> None:
+        """Raises ConnectionError if the source's address is of no use."""
         source = self._sources[ask.source]
+        if source.link is None:
+            link = source.link = Link(source.peer.control, ToReceiver, self._secret)
+            source.tasks = (
+                *map(self._tasks.start, (link.serve(self._deliver), self._watch(ask.source, link))),
+            )
         source.link.send(ask.message)
-        source.sending = True
 
     async def read(self, read: Read) -> tuple[list[Carried], list[list[int]] | str]:
         """Returns once the read has ended on every rank, with an error or the checksums of what landed."""
-        source = self._sources[read.source]
-        order, source.was_read = RankRead(read.id, source.endpoints, read.remote, read.local), True
+        order = RankRead(read.id, self._sources[read.source].peer.transports, read.remote, read.local)
         theirs, ours = await asyncio.gather(self._followers.read(order), self._mover.read(order))
         reads = [each for rank in (ours, *theirs) for each in rank.reads]
         if error := next((each.error for each in reads if each.error), None):
@@ -69,7 +62,7 @@ class SourceLinks:
         return reads, join([rank.checksums for rank in (ours, *theirs)], self._mover.kv_heads)
 
     def corrupted(self, news: Corrupted) -> None:
-        endpoints = self._sources[news.source].endpoints
+        endpoints = self._sources[news.source].peer.transports
         self._mover.distrust(endpoints)
         self._followers.tell(Distrust(endpoints))
         log.error(
@@ -78,15 +71,16 @@ class SourceLinks:
             news.source, self.paths.get(news.source), news.pages,
         )  # fmt: skip
 
-    def prune(self, in_use: Callable[[str], bool]) -> None:
-        """Lets go of sources that are gone or were never read. A mapping would keep a dead pool alive."""
-        for name, source in list(self._sources.items()):
-            sending, source.sending = source.sending, False
-            if not (sending or in_use(name)) and (source.breaking.done() or not source.was_read):
-                del self._sources[name]
-                self.paths.pop(name, None)
-                source.receiving.cancel()
-                source.breaking.cancel()
-                source.link.close()
-                self._mover.forget(source.endpoints)
-                self._followers.tell(Forget(source.endpoints))
+    def disconnect(self, name: str) -> None:
+        source = self._sources.pop(name)
+        self.paths.pop(name, None)
+        for task in source.tasks:
+            task.cancel()
+        if source.link:
+            source.link.close()
+        self._mover.forget(source.peer.transports)
+        self._followers.tell(Forget(source.peer.transports))
+
+    async def _watch(self, name: str, link: Link) -> None:
+        await link.broken()
+        self._lost(name)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from common.messages import Status
 from common.telemetry.logs import about
 from common.telemetry.metrics import Metrics, Reading
 from common.telemetry.tracing import Span, Tracer
 from engine.scheduler.actions import Entered
 from engine.scheduler.core import Core
-from engine.scheduler.sequence import Phase
+from engine.scheduler.sequence import State
 from engine.worker.rank_messages import Carried
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,14 @@ PHASES = {
     "queue": "From a request's arrival at this worker until it has pages.",
     "prefill": "From having pages until the first token, for prompts that this worker computes.",
     "transfer": "From having pages until their pull is committed. It overlaps the source's prefill.",
+}
+PHASE_OF = {
+    State.COMPILING: "queue",
+    State.WAITING: "queue",
+    State.PULLING: "transfer",
+    State.PREFILLING: "prefill",
+    State.DECODING: "decode",
+    State.PREEMPTED: "decode",
 }
 COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens that this worker computed.",
@@ -35,7 +44,7 @@ UNCONNECTED = "none"
 
 
 class _Open(NamedTuple):
-    phase: Phase
+    phase: str
     since: float
     span: Span
 
@@ -67,18 +76,18 @@ class Telemetry:
         metrics.watch("pages", "KV pages.", self._pages, "state")
         metrics.watch("queued_prompt_tokens", "Prompt tokens that it has yet to compute.", self._backlog)
 
-    def serves_as(self, role: str) -> None:
-        if role != self._metrics.role:
-            self._metrics.role = role
-            log.info("is a %s worker from now on", role)
-
-    def avoids(self, failing: frozenset[str]) -> None:
-        for source in failing - self._failing:
+    def status(self, status: Status) -> None:
+        if status.role != self._metrics.role:
+            self._metrics.role = status.role
+            log.info("is a %s worker from now on", status.role)
+        for source in status.failing - self._failing:
             log.warning("pulls from %s keep failing, so load balancers avoid this pair for a while", source)
-        self._failing = failing
+        self._failing = status.failing
 
     def entered(self, event: Entered) -> None:
-        request, now = event.job.id, monotonic()
+        request, phase, now = event.job.id, PHASE_OF.get(event.state), monotonic()
+        if event.key in self._open and phase in (self._open[event.key].phase, "queue"):
+            return  # a phase includes its preemptions
         if last := self._open.pop(event.key, None):
             last.span.end(event.error, request_id=request, attempt=event.attempt, worker=self._worker)
             if last.phase in self._phases and not event.error:
@@ -87,10 +96,8 @@ class Telemetry:
                 log.warning("failed in %s: %s", last.phase, event.error, extra=about(request))
             else:
                 log.debug("%s took %.1f ms", last.phase, (now - last.since) * 1e3, extra=about(request))
-        if event.phase:
-            self._open[event.key] = _Open(
-                event.phase, now, self._tracer.begin(event.phase, event.job.traceparent)
-            )
+        if phase:
+            self._open[event.key] = _Open(phase, now, self._tracer.begin(phase, event.job.traceparent))
 
     def carried(self, reads: list[Carried]) -> None:
         for path, size, error in map(msgspec.structs.astuple, reads):
@@ -104,4 +111,4 @@ class Telemetry:
         return {(state,): count for state, count in counts.items() if state != "total"}
 
     def _backlog(self) -> int:
-        return sum(each.unread for each in self._core.roster.sequences.values())
+        return sum(each.backlog for each in self._core.roster.sequences.values())

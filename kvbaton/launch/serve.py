@@ -76,7 +76,7 @@ def _worker(
     if rank == 0 and http:
         from engine.worker.leader import Leader
 
-        return Leader(settings, [PrefillRole(), DecodeRole()], role).run(http, others)
+        return Leader(settings, [PrefillRole, DecodeRole], role).run(http, others)
     from engine.worker.follower import Follower
 
     return Follower(settings, role, rank).run(http)

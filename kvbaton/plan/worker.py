@@ -5,171 +5,138 @@ leaves a batch, one scheduled step stands for a run of them.
 """
 
 import math
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from common.cache_key import CacheKey
-from common.fingerprint import Fingerprint, KVFingerprint, TextFingerprint
-from common.messages import Job, Migrate, Peer, RoleName, Status, Submit, ToWorker, WorkerInfo
-from common.profile import WorkerProfile
-from decode.role import DecodeRole
-from engine.scheduler.clients import Tell
-from engine.scheduler.core import Core
+from common.costs import Costs
+from common.messages import Description, FromWorker, Job, WorkerInfo
 from engine.scheduler.cost_fit import shape_of
-from engine.scheduler.intake import Identity, Intake
 from engine.scheduler.prompt import Prompt
-from engine.scheduler.roster import Capacity
-from engine.scheduler.step import Outcome, Sample, Span
-from kvtransfer.holds import Reply
-from kvtransfer.protocol import Limits, ToReceiver, ToSource
+from engine.scheduler.sequence import Destination, Sequence
+from engine.scheduler.step import Kind, Result, Sample, Step
+from kvbaton.plan.workload import Workload
+from kvbaton.sim.clock import Clock
+from kvbaton.sim.worker import VirtualWorker
+from kvtransfer.protocol import ToReceiver
 from kvtransfer.pulls import Ask, Read
-from prefill.role import PrefillRole
-
-if TYPE_CHECKING:
-    from kvbaton.plan.replay import Replay
 
 LONGEST_RUN_S = 0.5
-BALANCER = b"lb"
+SAMPLED, NOTHING = Result([Sample(0)]), Result()
 
 
-class _Intake(Intake):
-    """Every token is 0, and a prompt's pages have the names that the workload gives them."""
+@dataclass
+class Surroundings:
+    """What the workers of a replay share. Messages take no time."""
 
-    names: list[int]  # of the prompt that is being submitted
+    workload: Workload
+    clock: Clock
+    to_balancer: Callable[[str, FromWorker], None]
+    sampled: Callable[[Sequence, int, float], None]  # that many tokens, that far apart, and the last just now
+    workers: dict[str, "TimedWorker"] = field(default_factory=dict)
+    pulled_by_second: Counter[int] = field(default_factory=Counter)  # tokens
 
-    def _knows(self, prompt: Prompt, others: list[int]) -> bool:
+    def prompt(self, job: Job, key: CacheKey) -> Prompt:
+        """Every token is 0, and its pages have the names that the workload gives them."""
+        prompt = Prompt(job, key)
+        prompt.names = [name.to_bytes(8) for name in self.workload.requests[int(job.id)].names]
+        prompt.distinct = array("I", [0])
+        return prompt
+
+
+@dataclass(eq=False)
+class _Run:
+    began: float
+    each: float  # seconds
+    steps: int
+
+
+class TimedWorker(VirtualWorker):
+    def __init__(self, around: Surroundings, info: WorkerInfo, costs: Costs) -> None:
+        super().__init__(around.clock, info, costs, make_prompt=around.prompt)
+        self.has_news = True  # that a status would show
+        self._around, self._roster, self._wire_free = around, self.core.roster, 0.0
+        self._run: _Run | None = None
+
+    def tell(self, link: bytes, message: FromWorker | Description) -> bool:
+        self.clock.after(0, self._around.to_balancer, self.info.peer.id, message)
         return True
 
-    def _prompt(self, job: Job) -> Prompt:
-        return Prompt(job.prompt, CacheKey(self._identity.kv), (name.to_bytes(8) for name in self.names))
+    def reply(self, link: bytes, message: ToReceiver) -> None:
+        self.clock.after(0, self._around.workers[link.decode()].from_source, message)
 
+    def ask(self, ask: Ask) -> None:
+        self.clock.after(
+            0, self._around.workers[ask.source].from_link, self.info.peer.id.encode(), ask.message
+        )
 
-class _Core(Core):
-    def make_room(self, steps: int) -> bool:
+    def read(self, read: Read) -> None:
+        now, tokens = self.clock.now, len(read.local) * self._roster.capacity.page_size
+        self._wire_free = max(self._wire_free, now) + tokens * self.costs.pulled_token
+        self._around.pulled_by_second[int(now)] += tokens
+        self.clock.after(self._wire_free + self.costs.pull - now, self.read_ended, read, [read.checksums])
+
+    def tick(self) -> None:
+        super().tick()
+        self.has_news = bool(self._roster.sequences)
+
+    def react(self) -> None:
+        run, roster, self.has_news = self._run, self._roster, True
+        if (
+            run
+            and run.steps > 1
+            and (roster.waiting or len(roster.running) != len(roster.step) or self._migrates())
+        ):
+            steps = max(1, math.ceil((self.clock.now - run.began) / run.each))
+            if steps < run.steps:
+                self._begin(_Run(run.began, run.each, steps))
+        super().react()
+
+    def run(self, step: Step) -> None:
+        shape, steps = shape_of(step.spans), 1
+        each = self.costs.of_step(shape)
+        if not shape.prompt_tokens and all(span.kind is Kind.STREAM for span in step.spans):
+            steps = min(sequence.job.max_tokens - sequence.generated for sequence in self._roster.step)
+            steps = max(1, min(steps, int(LONGEST_RUN_S / each)))
+            while steps > 1 and not self._make_room(steps):
+                steps //= 2
+            each += self.costs.context_token * shape.streams * (steps - 1) / 2
+        self._begin(_Run(self.clock.now, each, steps))
+
+    def _migrates(self) -> bool:
+        return bool(self.core.draining_to) and any(
+            each.destination is Destination.MIGRATE for each in self._roster.step
+        )
+
+    def _make_room(self, steps: int) -> bool:
         """Gives each sequence of the step the pages for that many, if all can have them."""
-        roster = self.roster
-        lacking = [(each, roster.pages_for(each.length + steps - 1) - len(each.pages)) for each in self.step]
+        roster = self._roster
+        lacking = [
+            (each, roster.pages_for(each.length + steps - 1) - len(each.pages)) for each in roster.step
+        ]
         pages = roster.pool.reserve([], sum(count for _, count in lacking if count > 0))
         for sequence, count in lacking if pages else ():
             sequence.pages.extend(pages.pop() for _ in range(count) if pages)
         return pages is not None
 
-    def skip(self, steps: int) -> None:
-        for sequence in self.step:
-            self.counters.context_tokens += steps * sequence.length
-            sequence.output += [0] * steps
-            sequence.length += steps
-            sequence.computed += steps
-        self.counters.tokens_generated += steps * len(self.step)
+    def _begin(self, run: _Run) -> None:
+        self._run = run
+        self.clock.after(max(0, run.began + run.steps * run.each - self.clock.now), self._end, run)
 
-
-class Worker:
-    def __init__(
-        self, replay: "Replay", name: str, role: RoleName, profile: WorkerProfile, page_size: int
-    ) -> None:
-        self._replay, self._costs, self._link = replay, profile.costs, name.encode()
-        fingerprint, pages = (
-            Fingerprint(KVFingerprint("", "", "", page_size, ""), TextFingerprint("", "")),
-            max(1, profile.pool_tokens // page_size),
-        )
-        self.info = info = WorkerInfo(
-            peer=Peer(name, "", []), role=role, pid=0, model="", fingerprint=fingerprint, vocab_size=1,
-            max_model_len=profile.max_model_len, pool_tokens=pages * page_size, chunk_size=profile.chunk_size,
-            max_running=profile.max_running, max_queued=replay.settings.max_queued_requests, device="",
-            kernels="", kv_bytes_per_token=0, paths=[], networks=frozenset(["wire"]),
-        )  # fmt: skip
-        capacity = Capacity(pages, page_size, info.max_tokens, profile.chunk_size, profile.max_running)
-        identity = Identity(name, fingerprint.digest(), info.vocab_size, 0, fingerprint.kv)
-        self.core = _Core(identity, capacity, [PrefillRole(), DecodeRole()], role, Limits())
-        self.core.intake = self._intake = _Intake(identity, capacity)
-        self.has_news = True  # that a status would show
-        self._wire_free = 0.0
-        self._spans: list[Span] = []
-        # The run under way: when it began, how long each step is, and how many there are.
-        self._began, self._each, self._steps = 0.0, 0.0, 0
-
-    def status(self) -> Status:
-        return replace(self.core.status(BALANCER), costs=self._costs)
-
-    def from_balancer(self, message: ToWorker) -> None:
-        if isinstance(message, Submit):
-            self._intake.names = self._replay.names(message.job.id)
-        self.core.from_balancer(BALANCER, message, self._replay.now)
-        self._react(interrupt=isinstance(message, Migrate))
-
-    def from_receiver(self, link: bytes, message: ToSource) -> None:
-        self.core.from_receiver(link, message, self._replay.now)
-        self._react()
-
-    def from_source(self, message: ToReceiver) -> None:
-        self.core.from_source(message, self._replay.now)
-        self._react()
-
-    def tick(self) -> None:
-        self.core.tick(self._replay.now)
-        self._react()
-        self.has_news = bool(self.core.roster.sequences or self.core.draining)
-
-    def _read_ended(self, read: Read) -> None:
-        self.core.read_ended(read, [read.checksums], self._replay.now)
-        self._react()
-
-    def _react(self, *, interrupt: bool = False) -> None:
-        replay, roster = self._replay, self.core.roster
-        self.has_news = True
-        if not self._spans:
-            self._begin_run()
-        elif self._steps > 1 and (interrupt or roster.waiting or len(roster.running) != len(self._spans)):
-            steps = max(1, math.ceil((replay.now - self._began) / self._each))
-            if steps < self._steps:
-                self._end_after(steps)
-        for action in self.core.take_actions():
-            match action:
-                case Tell(_, message):
-                    told = replace(message, costs=self._costs) if isinstance(message, Status) else message
-                    replay.soon(replay.from_worker, self.info.peer.id, told)
-                case Ask(source, asked):
-                    replay.soon(replay.workers[source].from_receiver, self._link, asked)
-                case Reply(link, reply):
-                    replay.soon(replay.workers[link.decode()].from_source, reply)
-                case Read():
-                    tokens = len(action.local) * roster.capacity.page_size
-                    self._wire_free = max(self._wire_free, replay.now) + tokens * self._costs.pulled_token
-                    replay.at(self._wire_free + self._costs.pull, self._read_ended, action)
-                    replay.pulled(tokens)
-
-    def _begin_run(self) -> None:
-        core = self.core
-        self._spans = core.schedule(self._replay.now) if core.roster.sequences else []
-        if not self._spans:
+    def _end(self, run: _Run) -> None:
+        if run is not self._run:  # it was cut short
             return
-        shape, steps = shape_of(self._spans), 1
-        self._began, self._each = self._replay.now, self._costs.of_step(shape)
-        if not shape.prompt_tokens and all(
-            each.pending == 1 and each.generated and not each.hand_off for each in core.step
-        ):
-            steps = min(each.job.max_tokens - each.generated for each in core.step)
-            steps = max(1, min(steps, int(LONGEST_RUN_S / self._each)))
-            while steps > 1 and not core.make_room(steps):
-                steps //= 2
-            self._each += self._costs.context_token * shape.streams * (steps - 1) / 2
-        self._end_after(steps)
-
-    def _end_after(self, steps: int) -> None:
-        self._steps = steps
-        self._replay.at(self._began + steps * self._each, self._end_run, self._spans, steps)
-
-    def _end_run(self, spans: list[Span], steps: int) -> None:
-        if spans is not self._spans or steps != self._steps:  # it was cut short
-            return
-        core, drawn = self.core, 0
-        for sequence, span in zip(core.step, spans, strict=True):
+        step, counters, skipped, self._run = self._roster.step, self.core.counters, run.steps - 1, None
+        for sequence, span in step.items():
             if span.draws:
-                drawn += 1
-                self._replay.sampled(sequence, steps, self._each)
-        if steps > 1:
-            core.skip(steps - 1)
-        self._spans = []
-        core.apply(Outcome([Sample(0)] * drawn), self._replay.now)
-        self._react()
+                self._around.sampled(sequence, run.steps, run.each)
+            if skipped:
+                counters.tokens_generated += skipped
+                counters.context_tokens += skipped * sequence.length
+                sequence.output += [0] * skipped
+                sequence.length += skipped
+                sequence.computed += skipped
+                step[sequence] = sequence.span(1)
+        self.step_ended([SAMPLED if span.draws else NOTHING for span in step.values()])

@@ -2,14 +2,11 @@
 
 import tracemalloc
 
-from common.fingerprint import KVFingerprint
 from common.messages import MAX_CHOICES, Job, Sampling, Submit
 from decode.role import DecodeRole
 from engine.scheduler.core import Core
-from engine.scheduler.intake import Identity
-from engine.scheduler.roster import Capacity
-from engine.scheduler.step import Outcome, Sample
-from kvtransfer.protocol import Limits
+from engine.scheduler.step import Result, Sample
+from kvbaton.sim.worker import describe
 from tests.simulator.model import DIGEST
 from tests.simulator.world import World
 
@@ -31,7 +28,7 @@ def test_a_worker_that_gave_its_load_balancer_up_is_sent_the_prompt_again():
     choices = world.submit(range(20), 9, n=3).choices
     world.run(until=lambda: choices[0].output)
     world.harm("silence")
-    world["d0"].core.balancer_lost(next(iter(world["d0"].core.intake.kept)))
+    world["d0"].core.balancer_lost(next(iter(world["d0"].core.intake.shared)))
     world.settle()
     assert [(each.ending, len(each.retries)) for each in choices] == [("length", 1)] * 3
 
@@ -45,22 +42,15 @@ def test_pages_that_were_hashed_beforehand_find_the_cache():
     assert router.index.pages_of(router.workers["d0"]) == set(names)
 
 
-def test_a_family_takes_a_worker_little_more_memory_than_its_page_tables():
+def test_many_choices_take_a_worker_little_more_memory_than_their_page_tables():
     tokens, page = 32_000, 16
-    capacity = Capacity(2 * tokens // page, page, 2 * tokens, tokens, MAX_CHOICES)
-    core = Core(
-        Identity("", "", tokens, 0, KVFingerprint("", "", "", capacity.page_size, "")),
-        capacity,
-        [DecodeRole()],
-        "decode",
-        Limits(),
-    )
+    core = Core(describe("", "decode", 2 * tokens // page, page), [DecodeRole])
     job = Job("0", list(range(tokens)), 9, Sampling(repetition_penalty=2))
     tracemalloc.start()
     try:
-        core.from_balancer(b"", Submit(job, 0, choices={str(each): each for each in range(MAX_CHOICES)}), 0)
-        core.schedule(0)
-        core.apply(Outcome([Sample(1)] * MAX_CHOICES), 0)
+        core.receive(b"", Submit(job, 0, choices={str(each): each for each in range(MAX_CHOICES)}), 0)
+        core.scheduler.next_step(0)
+        core.scheduler.step_ended([Result([Sample(1)] * MAX_CHOICES)], 0)
         taken, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

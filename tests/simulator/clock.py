@@ -2,23 +2,16 @@
 
 import random
 from collections import Counter
-from heapq import heappop, heappush
-from itertools import count
+
+from kvbaton.sim.clock import Clock
 
 
-class Clock:
+class SeededClock(Clock):
     def __init__(self, seed, trace=None):
         """`trace` is called with a line for each event."""
-        self.rng, self.now, self.trace = random.Random(seed), 0.0, trace
+        super().__init__()
+        self.rng, self.trace = random.Random(seed), trace
         self.seen = Counter()  # how often the run has reached each state of interest
-        self._events, self._order = [], count()
-
-    def after(self, delay, actor, action, *arguments):
-        heappush(self._events, (self.now + delay, next(self._order), actor, action, arguments))
-
-    def advance(self):
-        self.now, _, actor, action, arguments = heappop(self._events)
-        actor.do(action, arguments)
 
     def about(self, typical):
         """A duration with a long tail: half are under `typical`, and none is over 50 times that."""
@@ -35,7 +28,7 @@ class Actor:
         self._backlog = []
 
     def after(self, delay, action, *arguments):
-        self.clock.after(delay, self, action, *arguments)
+        self.clock.after(delay, self.do, action, arguments)
 
     def do(self, action, arguments=()):
         if self.frozen:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from common.fingerprint import Fingerprint, KVFingerprint, TextFingerprint
 from common.messages import Score
-from engine.scheduler.step import Outcome, Sample
+from engine.scheduler.step import Kind, Result, Sample
 
 PAGE, VOCABULARY = 4, 50
 FINGERPRINT = Fingerprint(
@@ -65,11 +65,11 @@ class Memory:
     def compute(self, span, truth, now):
         """Runs one span of a step."""
         start, end = span.start, span.end
-        if span.copy is not None:
-            self.copy(span.pages[start // PAGE], self, span.copy)
+        if span.copy_from is not None:
+            self.copy(span.pages[start // PAGE], self, span.copy_from)
         assert span.tokens == truth.tokens[start:end], "a step runs the wrong tokens"
         assert self.read(span.pages)[:start] == truth.slots[:start], "a step reads wrong KV"
-        written = truth.slots[start:end] + [None] * (-end % PAGE if span.scrub else 0)
+        written = truth.slots[start:end] + [None] * (-end % PAGE if span.kind is Kind.HANDOFF else 0)
         for at, slot in enumerate(written, start):
             page = span.pages[at // PAGE]
             assert not self.exposed[page], "a step writes to a page that is on offer"
@@ -78,10 +78,10 @@ class Memory:
                 self.born[page] = now
         last, scores = truth.slots[end - 1], []
         if scoring := span.scoring:
-            scores.append(list(map(score, truth.slots[start + scoring.row : end], scoring.tokens)))
+            scores = list(map(score, truth.slots[start + scoring.row : end], scoring.tokens))
         tokens = (sample(last, draw.sampling.seed, draw.choice, draw.position) for draw in span.draws)
-        checksums = {page: self.checksum(page) for page in span.finished_pages(PAGE)}
-        return Outcome(list(map(Sample, tokens)), scores, checksums)
+        checksums = [(page, self.checksum(page)) for page in span.finished_pages(PAGE)]
+        return Result(list(map(Sample, tokens)), scores, checksums)
 
     def expose(self, pages, change):
         for page in pages:

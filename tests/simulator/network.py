@@ -50,7 +50,7 @@ class End:
         if self.open and far.open:
             far._inbox.append(message)
             # Each event takes the oldest message, so the order holds whatever the delays.
-            far.owner.clock.after(self.owner.delay_to(far.owner), far.owner, far._deliver)
+            far.owner.after(self.owner.delay_to(far.owner), far._deliver)
         return self.open
 
     def close(self):

@@ -22,11 +22,11 @@ def play(seed, trace=None):
     """Raises if a promise is broken. Returns how often each state of interest was reached."""
     world = _Scenario(seed, trace).play()
     seen, nodes = world.clock.seen, world.incarnations.values()
-    seen["move"] = sum(each.dispatcher.migrations for each in world.balancers)
+    seen["migration"] = sum(each.dispatcher.migrations for each in world.balancers)
     seen["preemption"] = sum(each.counters.preemptions for each in nodes)
     seen["prefix hit"] = sum(bool(each.cached) for each in world.requests.values())
     seen["role change"] = sum(each.core.role.name != each.info.role for each in nodes)
-    seen["borrowed pages"] = sum(each.counters.prompt_tokens_borrowed for each in nodes)
+    seen["fetched pages"] = sum(each.counters.prompt_tokens_borrowed for each in nodes)
     seen["restart"] = len(nodes) - len(world.nodes)
     return +seen
 
@@ -125,7 +125,7 @@ class _Scenario:
     def _drain(self, seconds):
         node = max(self._worker(), self._worker(), key=lambda each: len(each.roster.running))
         node.do(node.drain)
-        if self._rng.random() < 0.6:  # a move is over too soon for other faults to meet it by chance
+        if self._rng.random() < 0.6:  # a migration is over too soon for other faults to meet it by chance
             soon = self._world.clock.about(self._burst / 5)
             self._plan(soon, self._rng.choice(self._faults), seconds)
 

@@ -10,22 +10,25 @@ from pathlib import Path
 import pytest
 
 from engine.cache.pool import PagePool
+from engine.scheduler.sequence import State
 from kvtransfer import holds
 from kvtransfer.protocol import Closed
-from tests.simulator import balancer, model, worker
+from tests.simulator import model
 from tests.simulator.__main__ import main
 from tests.simulator.scenario import play
 
 SEEDS, BATCH = 4_000, 2_000
 STATES = [
-    "move", "preemption", "prefix hit", "retry", "restart", "silent worker", "drain timeout",
+    "migration", "preemption", "prefix hit", "retry", "restart", "silent worker", "drain timeout",
     "quarantine", "broken hold", "page read after its hold", "late page", "failed read", "endless read",
     "kill", "freeze", "cut", "reset", "attempts spent", "stranded for good", "copied page", "scored prompt",
-    "loan", "empty loan", "borrowed pages", "prompt kept by decode", "paced prompt", "role change",
+    "prefix fetch", "empty prefix fetch", "fetched pages",
+    "prompt kept by decode", "paced prompt", "role change",
     "step ahead", "step past a stream's end",
     "flipped bit", "checksum failure", "read cut short", "broken path", "failing pair", "flush",
     "prompt sent once",
     "ending stop", "ending length", "ending cancelled", "ending orphaned", "ending 429",
+    *(f"state {each.name}" for each in State),
 ]  # fmt: skip
 
 
@@ -106,13 +109,3 @@ def test_the_command_names_a_failing_seed_and_replays_it(monkeypatch, capsys):
         main(["--replay", str(caught.value).split()[1]])
     assert failure == replayed.exconly()
     assert "lands page" in capsys.readouterr().out
-
-
-def test_its_timers_are_those_of_the_real_processes():
-    from engine.worker import loop
-    from loadbalancer import cluster
-
-    for simulated, real in ((worker, loop), (balancer, cluster)):
-        for name, value in vars(simulated).items():
-            if name.isupper() and name not in vars(model):
-                assert getattr(real, name) == value

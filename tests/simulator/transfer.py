@@ -60,4 +60,4 @@ class Transfer:
 
     def _end(self, error):
         self._reader.transfers.remove(self)
-        self._reader.do(self._reader.read_ended, (self._read, error))
+        self._reader.do(self._reader.transfer_ended, (self._read, error))

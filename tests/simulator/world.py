@@ -7,7 +7,7 @@ from common.costs import Costs
 from common.messages import Job
 from kvtransfer.protocol import Limits
 from tests.simulator.balancer import Balancer
-from tests.simulator.clock import Actor, Clock
+from tests.simulator.clock import Actor, SeededClock
 from tests.simulator.request import Request
 from tests.simulator.worker import Node
 
@@ -41,7 +41,7 @@ class Conditions:
 class World:
     def __init__(self, prefill=(16,), decode=(16,), balancers=1, seed=0, trace=None, **conditions):
         """`prefill` and `decode` have each worker's pages. Their addresses are p0, p1, ... and d0, d1, ..."""
-        self.clock, self.conditions = Clock(seed, trace), Conditions(**conditions)
+        self.clock, self.conditions = SeededClock(seed, trace), Conditions(**conditions)
         self.fate, self.wire = Actor(self.clock, "fate"), Actor(self.clock, "wire")
         self.limbo = Actor(self.clock, "limbo")  # reads that do not end while any request lasts
         self.limbo.freeze()

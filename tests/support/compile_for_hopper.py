@@ -23,7 +23,7 @@ from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import parse_config
 from engine.models.decoder import Decoder
 from engine.runner.batches import batch_of
-from engine.scheduler.step import Span
+from engine.scheduler.step import Kind, Span
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
 
 # Tensors there have no contents, so a step fails if it reads any on the host, as a graph's capture would.
@@ -82,7 +82,7 @@ def load(raw, dtype, kv_dtype, quantization, deterministic=False):
 
 
 def step(model, pool, counts):
-    spans = [Span([0] * count, 0, array("i", [0] * -(-count // 16))) for count in counts]
+    spans = [Span(Kind.CHUNK, [0] * count, 0, array("i", [0] * -(-count // 16))) for count in counts]
     model.logits(model.forward(batch_of(spans, 16, META), pool))
     pages = torch.empty(2 * len(counts) - 1, dtype=torch.int64, device=META)
     model.kernels.checksum(pool, pages[len(counts) - 1 :], len(counts) - 1)

@@ -23,7 +23,7 @@ from engine.models.decoder import Decoder
 from engine.models.families import known_families
 from engine.models.layers.kv_scales import choose_scales
 from engine.runner.runner import Runner, allocate_pool
-from engine.scheduler.step import Draw, Span
+from engine.scheduler.step import Draw, Kind, Span
 
 TINY = {
     "vocab_size": 503,
@@ -153,5 +153,6 @@ def in_chunks(runner, tokens, ends, pages=(9, 3, 20, 7, 1, 0)):
     return torch.cat([runner.logits([span(tokens, *each, pages)]).cpu() for each in edges])
 
 
-def span(tokens, start, end, pages, draw=GREEDY, scrub=False):
-    return Span(tokens[start:end], start, array("i", pages), [draw] if draw else [], scrub)
+def span(tokens, start, end, pages, draw=GREEDY, hand_off=False):
+    kind = Kind.HANDOFF if hand_off else Kind.FIRST if draw else Kind.CHUNK
+    return Span(kind, tokens[start:end], start, array("i", pages), [draw] if draw else [])

@@ -13,7 +13,7 @@ from engine.kernels.reference import TorchKernels
 from engine.kernels.triton import kernel_set
 from engine.models.layers.rope import rotation
 from engine.runner.batches import batch_of
-from engine.scheduler.step import Span
+from engine.scheduler.step import Kind, Span
 from tests.support import interpreter
 
 ORACLE = TorchKernels()
@@ -176,7 +176,7 @@ def scene(subject, shape, sequences, first_page=0):
         for index, start in enumerate(range(0, cached, page_size)):
             used = min(page_size, cached - start)
             pool[pages[index], :, :, :, :used] = subject.randn(kv_heads, 2, planes, used, dim)
-        spans.append(Span([0] * new, cached, array("i", [first_page + page for page in pages])))
+        spans.append(Span(Kind.CHUNK, [0] * new, cached, array("i", [first_page + page for page in pages])))
     batch = batch_of(spans, page_size, subject.device)
     angles = rotation(batch.positions, torch.rand((shape.tail or dim) // 2).to(subject.device))
     if shape.fp8:  # factors of 0 and 1 are exact, so no key rounds the other way

@@ -102,14 +102,14 @@ def test_cpu_logits_have_the_same_bits_in_any_chunks_and_company(saved, kernels,
 
 def test_only_spans_with_a_draw_are_sampled(tiny):
     runner, best = make_runner(tiny, "auto"), oracle_logits(tiny, TOKENS).argmax(1).tolist()
-    assert runner.run([span(TOKENS, 0, 9, [0], draw=None)]).samples == []
+    assert runner.run([span(TOKENS, 0, 9, [0], draw=None)])[0].samples == []
     step = [span(TOKENS, 9, 10, [0], draw=None), span(TOKENS, 0, 1, [1]), span(TOKENS, 0, 20, [2, 3])]
-    assert [each.token for each in runner.run(step).samples] == [best[0], best[19]]
+    assert [each.token for result in runner.run(step) for each in result.samples] == [best[0], best[19]]
 
 
 def test_an_offered_page_carries_nothing_past_its_tokens(tiny):
     runner = make_runner(tiny, "auto")
-    runner.run([span(TOKENS, 0, 21, [4, 2], scrub=True)])
+    runner.run([span(TOKENS, 0, 21, [4, 2], hand_off=True)])
     assert runner.pool[2, :, :, :, :5].all()
     assert not runner.pool[2, :, :, :, 5:].any()
     assert not runner.pool[[4, 2]].isnan().any()

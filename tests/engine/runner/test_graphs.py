@@ -85,7 +85,7 @@ def test_a_step_ahead_takes_its_tokens_from_the_device(tmp_path, device):
         [span([0, 0, ~1], 2, 3, [0]), span([7, 8], 0, 2, [2])],
     ]
     first, second, third = (
-        [each.token for each in runner.run(step, ahead).samples]
+        [each.token for result in runner.run(step, ahead) for each in result.samples]
         for step, ahead in zip(steps, [*steps[1:], None], strict=True)
     )
     assert_greedy(folder, [5], [first[0], second[1], third[0]])

@@ -2,15 +2,36 @@
 
 import pytest
 
-from common.messages import Admitted, Failed, Job, Migrate, Migrating, Prefill, Submit, Tokens
-from engine.scheduler.clients import CLIENT_SILENCE_S, Tell
-from engine.scheduler.step import Outcome, Sample
+from common.messages import (
+    Admitted,
+    Decode,
+    Failed,
+    Job,
+    Migrate,
+    Migrating,
+    Prefill,
+    PrefixFetch,
+    Submit,
+    Tokens,
+    Unified,
+)
+from decode.role import DecodeRole
+from engine.scheduler.actions import Abort, Tell
+from engine.scheduler.clients import CLIENT_SILENCE_S
+from engine.scheduler.core import TICK_S, Core
+from engine.scheduler.sequence import State
+from engine.scheduler.step import Kind, Result, Sample
+from kvtransfer.pulls import Ask
 from tests.simulator.model import PAGE, VOCABULARY, Truth
 from tests.simulator.world import LIMITS, World
 
 
 def told(core):
     return [type(action.message) for action in core.take_actions() if isinstance(action, Tell)]
+
+
+def end_step(core, *tokens):
+    core.scheduler.step_ended([Result([Sample(token)]) for token in tokens] or [Result()], 0)
 
 
 def quarantine_for_good(world, pages):
@@ -98,14 +119,15 @@ def test_a_first_token_that_ends_the_answer(seed):
 
 
 @pytest.mark.parametrize(
-    ("worker", "phase"), [("p0", "queue"), ("p0", "prefill"), ("d0", "transfer"), ("d0", "decode")]
+    ("worker", "state"),
+    [("p0", State.WAITING), ("p0", State.PREFILLING), ("d0", State.PULLING), ("d0", State.DECODING)],
 )
 @pytest.mark.parametrize("seed", range(5))
-def test_a_client_that_leaves_costs_at_most_a_step_or_two(worker, phase, seed):
+def test_a_client_that_leaves_costs_at_most_a_step_or_two(worker, state, seed):
     world = World(prefill=[32], decode=[32], seed=seed, latency=1e-6)
     ahead, request = world.submit(range(30, 50), 1), world.submit(range(40), 30)
     sequences = world[worker].roster.sequences.values()
-    world.run(until=lambda: any((each.job, each.phase) == (request.job, phase) for each in sequences))
+    world.run(until=lambda: any((each.job, each.state) == (request.job, state) for each in sequences))
     world.cancel(request)
     world.cancel(ahead)
     steps = sum(len(node.steps) for node in world.nodes.values())
@@ -148,7 +170,11 @@ def test_a_source_stopped_mid_transfer_spoils_no_other_request():
 def test_pages_of_an_unfinished_read_stay_in_quarantine_until_it_ends():
     world = World(prefill=[8], decode=[8])
     quarantine_for_good(world, 2)
-    assert world["d0"].pool.counts().quarantined == world["d0"].core.pulls.stuck_pages(world.clock.now) == 2
+    assert (
+        world["d0"].pool.counts().quarantined
+        == world["d0"].core.lives.pulls.stuck_pages(world.clock.now)
+        == 2
+    )
 
     # Another request runs in the rest of the pool while the late bytes land.
     other = world.submit(range(20, 30), 12)
@@ -176,10 +202,10 @@ def test_pages_reused_under_a_pull_are_not_committed():
     request = world.submit(range(15), 5)
     world.wait(LIMITS.lease / 2)
     # The source's clock runs ahead, so that only its confirmation can tell decode that the lease has ended.
-    prefill.core.holds.tick, tick = lambda now: tick(now + LIMITS.lease), prefill.core.holds.tick
+    prefill.core.lives.holds.tick, tick = lambda now: tick(now + LIMITS.lease), prefill.core.lives.holds.tick
     world.harm("lease ends")
     world.run(until=lambda: not prefill.roster.sequences)
-    prefill.core.holds.tick = tick
+    prefill.core.lives.holds.tick = tick
     other = world.submit(range(20, 36), 1)
     world.run(until=lambda: other.ending)
     world.wire.thaw()
@@ -214,7 +240,7 @@ def test_small_pools_never_deadlock():
 
 def test_the_work_of_a_silent_load_balancer_is_dropped():
     core = World()["d0"].core
-    core.from_balancer(b"lb", Submit(Job("r", [1, 2, 3], 9), 0), 0)
+    core.receive(b"lb", Submit(Job("r", [1, 2, 3], 9), 0), 0)
     core.tick(CLIENT_SILENCE_S - 1)
     assert core.status().waiting == 1
     core.tick(CLIENT_SILENCE_S + 1)
@@ -247,39 +273,80 @@ def test_when_one_load_balancer_dies_its_work_is_freed_and_the_other_serves_on()
 )
 def test_a_worker_refuses_what_it_could_never_finish(worker, submit):
     core = World()[worker].core
-    core.from_balancer(b"lb", submit, 0)
+    core.receive(b"lb", submit, 0)
     assert told(core) == [Failed]
-    assert not core.schedule(0)
+    assert not core.scheduler.next_step(0)
 
 
-def test_a_stream_that_is_being_recomputed_moves_only_with_its_last_chunk():
+def test_a_stream_that_is_being_recomputed_migrates_only_with_its_last_chunk():
     core = World(chunk=4)["d0"].core
-    core.from_balancer(b"lb", Submit(Job("r", [1] * 6, 9), 0), 0)
-    core.from_balancer(b"lb", Migrate("r", 0), 0)
-    core.schedule(0)
-    core.apply(Outcome([]), 0)
-    assert (told(core), len(core.holds)) == ([Admitted], 0)
-    core.schedule(0)
-    core.apply(Outcome([Sample(7)]), 0)
-    assert (told(core), len(core.holds)) == ([Migrating, Tokens], 1)
+    core.receive(b"lb", Submit(Job("r", [1] * 6, 9), 0), 0)
+    core.receive(b"lb", Migrate("r", 0), 0)
+    assert [span.kind for span in core.scheduler.next_step(0).spans] == [Kind.CHUNK]
+    end_step(core)
+    assert (told(core), len(core.lives.holds)) == ([Admitted], 0)
+    assert [span.kind for span in core.scheduler.next_step(0).spans] == [Kind.HANDOFF]
+    end_step(core, 7)
+    assert (told(core), len(core.lives.holds)) == ([Migrating, Tokens], 1)
 
 
 def test_a_stream_that_stops_keeps_its_pages_for_a_step_and_the_others_stay_ahead():
-    core = World(prefill=[])["d0"].core
+    core = World(prefill=[], runs_ahead=True)["d0"].core
     for name, stops in (("a", [7]), ("b", [])):
-        core.from_balancer(b"", Submit(Job(name, [1, 2], 9, stop_tokens=frozenset(stops)), 0), 0)
-    assert core.schedule(0)
-    assert not core.schedule_ahead(0)  # those are prompts
-    core.apply(Outcome([Sample(3), Sample(4)]), 0)
-    assert [span.tokens for span in core.schedule(0)] == [[3], [4]]
-    assert [(span.tokens, span.start) for span in core.schedule_ahead(0)] == [([~0], 3), ([~1], 3)]
+        core.receive(b"", Submit(Job(name, [1, 2], 9, stop_tokens=frozenset(stops)), 0), 0)
+    step = core.scheduler.next_step(0)
+    assert ([span.kind for span in step.spans], step.ahead) == ([Kind.FIRST] * 2, [])
+    end_step(core, 3, 4)
+    step = core.scheduler.next_step(0)
+    assert [(span.kind, span.tokens) for span in step.spans] == [(Kind.STREAM, [3]), (Kind.STREAM, [4])]
+    assert [(span.tokens, span.start) for span in step.ahead] == [([~0], 3), ([~1], 3)]
 
-    core.apply(Outcome([Sample(7), Sample(5)]), 0)
-    [span] = core.schedule_ahead(0)
+    end_step(core, 7, 5)
+    spans, [span], was_ahead = core.scheduler.next_step(0)
+    assert (spans, was_ahead) == (step.ahead, True)
     assert (span.tokens, span.start, span.draws[0].position) == ([~1], 4, 3)
     assert core.roster.pool.counts().in_use == 1 + 2
     core.take_actions()
-    core.apply(Outcome([Sample(9), Sample(6)]), 0)
+    end_step(core, 9, 6)
     [(_, said)] = core.take_actions()
     assert [(each.request, each.id) for each in said.tokens] == [("b", 6)]
     assert core.roster.pool.counts().in_use == 2
+
+
+@pytest.mark.parametrize(("pulls", "heard"), [(True, [Failed]), (False, [Admitted])])
+def test_a_source_with_a_useless_address_fails_a_handoff_but_only_delays_a_prefix_fetch(pulls, heard):
+    world = World()
+    core, source = world["d0"].core, world["p0"].info.peer
+    task = Decode(source) if pulls else Unified(PrefixFetch(source, 1))
+    core.receive(b"lb", Submit(Job("r", [1] * 9, 2), 0, task), 0)
+    [ask] = [action for action in core.take_actions() if isinstance(action, Ask)]
+    for _ in range(2):  # its Release fails too
+        core.ask_failed(ask, "no such address", 0)
+    assert bool(core.scheduler.next_step(0)) != pulls
+    assert told(core) == heard
+
+
+def test_the_watchdog_counts_the_ticks_of_one_step():
+    core = Core(World()["d0"].info, [DecodeRole], watchdog_s=4 * TICK_S)
+    core.receive(b"lb", Submit(Job("r", [1], 9), 0), 0)
+
+    def aborts_within(ticks):
+        for _ in range(ticks):
+            core.tick(0)
+        return any(isinstance(action, Abort) for action in core.take_actions())
+
+    assert not aborts_within(9)  # it is idle
+    for began in range(3):
+        core.scheduler.next_step(began)
+        assert not aborts_within(4)
+        end_step(core, 1)
+    core.scheduler.next_step(3)
+    assert aborts_within(5)
+
+
+@pytest.mark.parametrize(("stuck", "alive"), [(4, True), (5, False)])
+def test_a_worker_with_most_of_its_pool_stuck_drains_and_exits(stuck, alive):
+    world = World(prefill=[8], decode=[8], chunk=32)
+    quarantine_for_good(world, stuck)
+    world.wait(2)
+    assert (world["d0"].alive, world.clock.seen["quarantine over its bound"]) == (alive, not alive)

@@ -5,7 +5,7 @@ from msgspec.structs import astuple
 
 from common.costs import Costs, Shape, attention_pairs
 from engine.scheduler.cost_fit import CostFit, shape_of
-from engine.scheduler.step import Span
+from engine.scheduler.step import Kind, Span
 
 TRUE = Costs(0.02, 2e-3, 1e-6, 3e-3, 4e-6, 1e-3, 2e-5)
 
@@ -61,4 +61,6 @@ def test_streams_that_seem_to_cost_nothing_have_still_been_timed():
 
 
 def test_the_shape_of_a_step():
-    assert shape_of([Span([1], 9, []), Span([1, 2, 3], 4, [])]) == Shape(3, 5 + 6 + 7, 1, 10)
+    assert shape_of([Span(Kind.STREAM, [1], 9, []), Span(Kind.CHUNK, [1, 2, 3], 4, [])]) == Shape(
+        3, 5 + 6 + 7, 1, 10
+    )

@@ -25,7 +25,7 @@ def after_one_turn(**conditions):
     return world, [*first.truth.tokens, 1, 2]
 
 
-def test_the_next_turn_of_a_chat_borrows_the_answer_from_decode():
+def test_the_next_turn_of_a_chat_fetches_the_answer_from_decode():
     world, prompt = after_one_turn()
     second = world.submit(prompt, 3)
     world.settle()
@@ -33,7 +33,7 @@ def test_the_next_turn_of_a_chat_borrows_the_answer_from_decode():
     assert total(world, "prompt_tokens_computed") == len(PROMPT) + 3
 
 
-def test_a_busy_prefill_worker_lends_its_prefix_to_an_idle_one():
+def test_a_busy_prefill_worker_serves_its_prefix_to_an_idle_one():
     world = World(prefill=[400, 32], policy="cache-aware")
     world.submit(PROMPT, 1)
     world.settle()
@@ -67,10 +67,10 @@ def test_a_stale_index_costs_only_time():
     world["d0"].pool.flush()
     second = world.submit(prompt, 3)
     world.settle()
-    assert (second.cached, second.retries, world.clock.seen["empty loan"]) == (5 * PAGE, [], 1)
+    assert (second.cached, second.retries, world.clock.seen["empty prefix fetch"]) == (5 * PAGE, [], 1)
 
 
-def test_a_loan_that_does_not_come_is_given_up_and_its_pages_quarantined():
+def test_a_fetch_that_does_not_come_is_given_up_and_its_pages_quarantined():
     world, prompt = after_one_turn()
     world.wire.freeze()
     second = world.submit(prompt, 1)
@@ -80,22 +80,22 @@ def test_a_loan_that_does_not_come_is_given_up_and_its_pages_quarantined():
     world.settle()
 
 
-@pytest.mark.parametrize("fault", ["the lender dies", "the client leaves"])
-def test_a_loan_may_be_cut_short_at_any_moment(fault):
+@pytest.mark.parametrize("fault", ["the source dies", "the client leaves"])
+def test_a_fetch_may_be_cut_short_at_any_moment(fault):
     for events in range(16):
         world, prompt = after_one_turn(seed=events, restart=0.01, failover_timeout=20)
         second = world.submit(prompt, 3)
         world.move(events)
-        world.kill(world["d0"]) if fault == "the lender dies" else world.cancel(second)
+        world.kill(world["d0"]) if fault == "the source dies" else world.cancel(second)
         world.settle()
         assert second.ending in ("length", "cancelled")
 
 
-def test_a_worker_lends_nothing_in_the_name_of_one_that_had_its_address():
+def test_a_worker_serves_nothing_in_the_name_of_one_that_had_its_address():
     world, _ = after_one_turn()
     core = world["d0"].core
-    for lender, answer in ("d0.earlier", Closed), ("d0", Offer):
-        core.from_receiver(b"peer", ClaimPrefix(f"loan/{lender}/r", list(core.roster.pool.names)), 0)
+    for source, answer in ("d0.earlier", Closed), ("d0", Offer):
+        core.receive(b"peer", ClaimPrefix(f"prefix/{source}/r", list(core.roster.pool.names)), 0)
         assert [type(each.message) for each in core.take_actions() if isinstance(each, Reply)] == [answer]
 
 

@@ -1,0 +1,39 @@
+"""A request's choices are one sequence up to their first tokens. Then each goes on by itself."""
+
+from msgspec.structs import replace
+
+from common.messages import Submit
+from engine.scheduler.lives import Lives
+from engine.scheduler.sequence import Sequence, State
+
+
+def fork(lives: Lives, parent: Sequence, sampled: list[int]) -> None:
+    """Those that the batch has no room for wait, and then find the full pages in the cache."""
+    roster, fingerprint = lives.roster, lives.info.fingerprint.digest()
+    children = [
+        _child(parent, request, sampled[index], fingerprint)
+        for request, index in parent.choices.items()
+        if not parent.finish(sampled[index])
+    ]
+    children = [each for each in children if roster.sequences.get(each.key, parent) is parent]
+    running = children[: roster.capacity.max_running - len(roster.running) - len(roster.pulling) + 1]
+    pages = parent.pages[: roster.pages_for(parent.computed)]
+    roster.pool.share(pages.tolist(), len(running))
+    # A child's first step copies the partial page, so nobody writes to it.
+    partial = pages.pop() if len(pages) > parent.named else None
+    for child in running:
+        child.state, child.pages, child.copy_from = State.DECODING, pages[:], partial
+        child.computed, child.named = parent.computed, parent.named
+    lives.end(parent)
+    for child in children:
+        roster.add(child)
+
+
+def _child(parent: Sequence, request: str, token: int, fingerprint: str) -> Sequence:
+    job = replace(parent.job, id=request, choice=parent.job.choice + parent.choices[request])
+    submit = Submit(job, parent.attempt, output=[*parent.output, token])
+    child = Sequence(submit, parent.prompt, parent.client, fingerprint)
+    child.state, child.era = State.PREEMPTED, parent.era
+    if child.history and parent.history:
+        child.history.grammar = parent.history.grammar
+    return child

@@ -1,0 +1,138 @@
+"""What either role may do to a sequence: tell its tokens, hand it off, or end it. No I/O."""
+
+from collections.abc import Iterable
+
+from common.messages import Admitted, Failed, Fault, FromWorker, Token, WorkerInfo
+from engine.scheduler.actions import Action, Tell
+from engine.scheduler.clients import Clients
+from engine.scheduler.prefix_fetches import PrefixFetches
+from engine.scheduler.roster import Capacity, Roster
+from engine.scheduler.sequence import Sequence, State
+from engine.scheduler.sources import Sources
+from engine.scheduler.step import Samples
+from kvtransfer.holds import HoldAction, HoldEnded, Holds
+from kvtransfer.protocol import Limits
+from kvtransfer.pulls import (
+    BAD_CHECKSUM,
+    Ask,
+    Cleared,
+    Commit,
+    Corrupted,
+    PrefixFetched,
+    PullAction,
+    PullFailed,
+    Pulls,
+    Quarantine,
+)  # fmt: skip
+
+
+class Lives:
+    """It is all of a worker's state, so that a role has none and can be swapped for the other."""
+
+    def __init__(self, info: WorkerInfo, limits: Limits) -> None:
+        self.info, self.actions, page = info, list[Action](), info.fingerprint.kv.page_size
+        capacity = Capacity(
+            info.pool_tokens // page, page, info.max_tokens, info.chunk_size, info.max_running
+        )
+        self.roster = Roster(capacity, self.actions)
+        self.clients, self.sources = Clients(self.roster.pool), Sources()
+        self.holds, self.pulls = Holds(limits), Pulls(limits)
+        self.fetches = PrefixFetches(info.peer.id, self.roster, self.holds, self.pulls)
+
+    # What load balancers hear
+
+    def tell(self, link: bytes, message: FromWorker) -> None:
+        self.actions.append(Tell(link, message))
+
+    def tell_admitted(self, sequence: Sequence) -> None:
+        for request in sequence.choices:
+            self.tell(sequence.client, Admitted(request, sequence.attempt, sequence.computed))
+
+    def tokens_of(self, sequence: Sequence, samples: Samples) -> list[Token]:
+        """One for each choice that is still wanted."""
+        tokens = []
+        for request, index in sequence.choices.items():
+            (token, score, _), choice = samples[index], sequence.job.choice + index
+            finish = sequence.finish(token)
+            tokens.append(Token(request, sequence.attempt, choice, sequence.generated, token, finish, score))
+        self.roster.counters.tokens_generated += len(tokens)
+        self.roster.counters.context_tokens += sequence.length * len(tokens)
+        return tokens
+
+    def refuse(
+        self, link: bytes, requests: Iterable[str], attempt: int, reason: str, fault: Fault | None = None
+    ) -> None:
+        for request in requests:
+            self.tell(link, Failed(request, attempt, reason, fault))
+
+    def publish_cache(self) -> None:
+        self.actions += self.clients.publish()
+
+    # The source's side of a handoff, from prefill or in a migration
+
+    def offer(self, sequence: Sequence, now: float, sampled: list[int] | None = None) -> None:
+        """Its full pages so far. With the tokens that it has sampled, the partial one too."""
+        ready = sequence.named if sampled is None else self.roster.pages_for(sequence.computed)
+        checksums = self.roster.pool.checksums_of(pages := sequence.pages[:ready].tolist())
+        self.follow_holds(self.holds.offer(sequence.key, pages, checksums, sampled, now))
+
+    def hand_off(self, sequence: Sequence, samples: Samples, now: float) -> list[Token]:
+        # Even if the answer is over: to find the hold gone would look to the receiver like a failure.
+        self.roster.enter(sequence, State.HELD)
+        self.publish_cache()
+        self.offer(sequence, now, [sample.token for sample in samples])
+        return self.tokens_of(sequence, samples)
+
+    # The end
+
+    def end(self, sequence: Sequence, error: str | None = None) -> None:
+        self.follow_holds(self.holds.cancel(sequence.key))
+        self.follow_pulls(self.pulls.cancel(sequence.key) + self.fetches.cancel(sequence))
+        self.publish_cache()  # before its last token, so before the chat's next turn
+        self.roster.remove(sequence, error)
+
+    def fail(self, sequence: Sequence, reason: str, fault: Fault | None = None) -> None:
+        self.end(sequence, "its grammar failed" if fault else reason)  # the reason may quote it
+        self.refuse(sequence.client, sequence.choices, sequence.attempt, reason, fault)
+
+    # What the handoff's two state machines ask for
+
+    def follow_holds(self, actions: list[HoldAction]) -> None:
+        for action in actions:
+            if not isinstance(action, HoldEnded):
+                self.actions.append(action)
+                continue
+            if action.spoiled:
+                self.roster.distrust(action.spoiled)
+            if action.hold in self.fetches.outgoing:
+                self.fetches.served(action.hold)
+            elif (sequence := self.roster.sequences[action.hold]).state is State.HELD:
+                self.end(sequence)
+            else:
+                self.fail(sequence, BAD_CHECKSUM if action.spoiled else "the decode worker is gone")
+
+    def follow_pulls(self, actions: list[PullAction]) -> list[Commit]:
+        """Returns the commits, which are the role's to follow. Only a source's message brings one."""
+        commits = []
+        for action in actions:
+            match action:
+                case Commit():
+                    commits.append(action)
+                case PullFailed(hold, reason):
+                    self.fail(self.roster.sequences[hold], reason)
+                case PrefixFetched(hold, pages):
+                    self.fetches.settle(hold, pages)
+                case Quarantine(pages):
+                    self.roster.pool.quarantine(pages)
+                case Cleared(pages):
+                    self.roster.pool.clear(pages)
+                case Corrupted(_, pages):
+                    self.roster.counters.checksum_failures += pages
+                    self.actions.append(action)
+                case Ask(source):
+                    self.sources[source].sending = True
+                    self.actions.append(action)
+                case _:
+                    self.sources[action.source].was_read = True
+                    self.actions.append(action)
+        return commits

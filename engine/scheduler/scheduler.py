@@ -1,0 +1,78 @@
+"""From a role's plan to a step's spans, and from their results back to the role. No I/O."""
+
+from collections import defaultdict
+
+from common.messages import Score, Scored, Token, Tokens
+from engine.scheduler.lives import Lives
+from engine.scheduler.role import Role, Work
+from engine.scheduler.sequence import Sequence, State
+from engine.scheduler.step import Result, Step
+
+
+class Scheduler:
+    def __init__(self, lives: Lives, role: Role, runs_ahead: bool) -> None:
+        self.role, self._lives, self._roster, self._runs_ahead = role, lives, lives.roster, runs_ahead
+        self.began: float | None = None  # the step under way
+
+    def next_step(self, now: float) -> Step | None:
+        """None if there is nothing to run, or the last has not ended."""
+        roster = self._roster
+        if self.began is not None or not (roster.step or roster.sequences):
+            return None
+        if not (was_ahead := bool(roster.step)):
+            roster.step = {sequence: sequence.span(count) for sequence, count in self._plan(now).items()}
+        if not roster.step:
+            return None
+        self.began = now
+        if self._runs_ahead:
+            self._plan_ahead(now)
+        return Step(list(roster.step.values()), list(roster.ahead.values()), was_ahead)
+
+    def step_ended(self, results: list[Result], now: float) -> None:
+        assert self.began is not None
+        roster, stepped = self._roster, self.role.stepped
+        step, roster.step, roster.ahead = roster.step, roster.ahead, {}
+        roster.counters.busy_seconds += now - self.began
+        self.began, tokens = None, defaultdict[bytes, list[Token]](list)
+        for (sequence, span), (samples, scores, checksums) in zip(step.items(), results, strict=True):
+            start, end = span.start, span.start + len(span.tokens)
+            if checksums:
+                roster.pool.record(checksums)
+            if scores:
+                self._tell_scores(sequence, list(scores))
+            if start < (prompt := len(sequence.job.prompt)):
+                roster.counters.prompt_tokens_computed += min(end, prompt) - start
+            if end <= sequence.length:  # else it ran ahead past its stop token
+                roster.advance(sequence, end)
+            if sequence.state is State.ENDED:
+                roster.free(sequence)
+            elif samples and samples[0].error:
+                self._lives.fail(sequence, f"the grammar cannot go on: {samples[0].error}", "invalid_grammar")
+            else:
+                tokens[sequence.client] += stepped(sequence, span.kind, samples, now)
+        for link, batch in tokens.items():
+            if batch:
+                self._lives.tell(link, Tokens(batch))
+
+    def _plan(self, now: float) -> Work:
+        self._lives.follow_pulls(self._lives.fetches.begin(now))
+        return self.role.plan(now)
+
+    def _plan_ahead(self, now: float) -> None:
+        """Only if this step just streams, and no stream must give way."""
+        roster = self._roster
+        draws = {each: draw for draw, each in enumerate(roster.step)}
+        # One with nothing pending is a stream in its step too many.
+        if all(each.is_streaming or not each.pending for each in draws) and roster.grow_ahead():
+            # A stop token cannot be foreseen. That stream runs once more, and keeps its pages until then.
+            roster.ahead = {
+                each: each.span_after(draws[each]) if each in draws else each.span(count)
+                for each, count in self._plan(now).items()
+                if not (each.ends_next and each in draws)
+            }
+
+    def _tell_scores(self, sequence: Sequence, scores: list[Score]) -> None:
+        start, sequence.to_score = sequence.to_score.start, sequence.to_score[len(scores) :]
+        if sequence.choices:  # else it was cancelled during the step
+            first, *others = sequence.choices
+            self._lives.tell(sequence.client, Scored(first, sequence.attempt, start, scores, others))

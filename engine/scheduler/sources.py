@@ -1,0 +1,32 @@
+"""The workers that this one pulls from, and when it lets go of each. No I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.messages import Peer
+from engine.scheduler.actions import Connect, Disconnect
+
+
+@dataclass(slots=True)
+class _Source:
+    sending: bool = False  # a message may not have left yet
+    was_read: bool = False  # even in vain: the transport remembers which backends have failed
+    broke: bool = False
+
+
+class Sources(dict[str, _Source]):
+    def add(self, peer: Peer) -> list[Connect]:
+        if peer.id in self:
+            return []
+        self[peer.id] = _Source()
+        return [Connect(peer)]
+
+    def prune(self, in_use: Callable[[str], bool]) -> list[Disconnect]:
+        """Those that are gone or were never read. A mapping would keep a dead worker's pool alive."""
+        pruned = []
+        for name, source in list(self.items()):
+            sending, source.sending = source.sending, False
+            if not (sending or in_use(name)) and (source.broke or not source.was_read):
+                del self[name]
+                pruned.append(Disconnect(name))
+        return pruned

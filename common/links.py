@@ -46,10 +46,9 @@ class _SubmitOutline(msgspec.Struct, array_like=True, tag="Submit"):
 
     job: _JobOutline
     attempt: int
+    task: Any = None
     output: Any = None
-    hand_off: Any = None
-    source: Any = None
-    family: dict[str, Any] = {}
+    choices: dict[str, Any] = {}
 
 
 def _frame(message: msgspec.Struct) -> bytes:
@@ -105,7 +104,7 @@ class _Socket:
             reason = f"a worker cannot decode the request: {error}"
             # Through the decoder, which refuses it unless this end takes Submits.
             return self._decoder.decode(
-                _encode(Unreadable(list(submit.family) or [submit.job.id], submit.attempt, reason))
+                _encode(Unreadable(list(submit.choices) or [submit.job.id], submit.attempt, reason))
             )
 
     def close(self) -> None:

@@ -12,23 +12,11 @@ from weakref import WeakValueDictionary
 import httpx
 import msgspec
 
-from common import discovery
+from common import discovery, messages
 from common.fingerprint import PROTOCOL, TextFingerprint
 from common.http.bearer import worker_key
 from common.links import Link
-from common.messages import (
-    PING_EVERY_S,
-    Become,
-    Card,
-    Describe,
-    Description,
-    FromWorker,
-    Ping,
-    RoleName,
-    Scored,
-    Status,
-    WorkerInfo,
-)
+from common.messages import Become, Card, Description, FromWorker, RoleName, Scored, Status, WorkerInfo
 from common.settings import BalancerSettings
 from common.tasks import race
 from common.telemetry.logs import about
@@ -98,11 +86,8 @@ class Cluster:
 
     def abort(self, name: str | None) -> int:
         """None for all. Returns how many answers that concerns."""
-        found = [
-            (each, events)
-            for each, (events, names) in self._requests.items()
-            if names and name in (None, *names)
-        ]
+        requests = self._requests.items()
+        found = [(each, events) for each, (events, names) in requests if names and name in (None, *names)]
         for request, events in found:
             events.put(GiveUp(request, Aborted()))
             self.cancel(request)
@@ -177,8 +162,8 @@ class Cluster:
         if secret and not card.has_secret:
             raise ConnectionError("it has no --cluster-secret. Give both the same")
         with contextlib.closing(Link(card.control, Description | FromWorker, secret)) as link:
-            link.send(Describe())
-            link.send(Ping())
+            link.send(messages.Describe())
+            link.send(messages.Ping())
             worker = await race(self._meet(link, card), link.broken())
             if worker is None:
                 raise ConnectionError(f"{card.control} hung up")
@@ -216,7 +201,7 @@ class Cluster:
             while not worker.lost:
                 self.dispatcher.ping(worker)
                 self._act()
-                await asyncio.sleep(PING_EVERY_S)
+                await asyncio.sleep(messages.PING_EVERY_S)
             raise ConnectionError(f"no answer from {worker.id}")
 
         if worker.id in self._links:

@@ -11,36 +11,10 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from common import messages
 from common.cache_key import CacheKey, short_name
 from common.fingerprint import TextFingerprint
-from common.messages import (
-    Admitted,
-    Become,
-    CacheChanges,
-    Cancel,
-    Decode,
-    DropPrompt,
-    Failed,
-    FinishReason,
-    Flush,
-    Flushed,
-    FromWorker,
-    Job,
-    Migrate,
-    Migrating,
-    Pace,
-    Ping,
-    Prefill,
-    PromptsDropped,
-    RoleName,
-    Score,
-    Scored,
-    Status,
-    Token,
-    Tokens,
-    ToWorker,
-    Unified,
-)
+from common.messages import FinishReason, FromWorker, Job, RoleName, Score, Scored, Status, Token, ToWorker
 from common.settings import BalancerSettings
 from loadbalancer.dispatch.flights import Attempt, Flight, ReplyState, SharedPrompt, WeightsChanged
 from loadbalancer.dispatch.states import Decoding, HandingOff, MigrationAsked, Prefilling, Stranded, Unrouted
@@ -95,9 +69,8 @@ class Dispatcher:
 
     @classmethod
     def of(cls, settings: BalancerSettings, name: str, rng: random.Random) -> Self:
-        router = Router(
-            settings.policy, settings.disaggregate, Targets(settings.ttft_slo, settings.itl_slo), rng
-        )
+        targets = Targets(settings.ttft_slo, settings.itl_slo)
+        router = Router(settings.policy, settings.disaggregate, targets, rng)
         balances = settings.auto_balance and settings.disaggregate != "never"
         return cls(router, settings.failover_timeout, AutoBalance(router, name) if balances else None)
 
@@ -160,7 +133,7 @@ class Dispatcher:
             self.queued.discard(request)
             flight.prompt.unfinished -= 1
             for worker in () if flight.prompt.unfinished else flight.prompt.sent_to:
-                self._send(worker, DropPrompt(flight.prompt.name))
+                self._send(worker, messages.DropPrompt(flight.prompt.name))
 
     def fast_forward(self, request: str, attempt: int, tokens: int) -> None:
         """Counts that many tokens as delivered, for a simulation that does not send each one."""
@@ -174,21 +147,18 @@ class Dispatcher:
         done_with = worker.info.role if worker.status.draining and not owed else None
         worker.unanswered += 1
         indexes, candidate = self.router.policy.uses_cache, self._balance.name if self._balance else ""
-        pace = Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
-        self._send(worker, Ping(done_with, indexes, candidate, bool(done_with and worker.requests), pace))
+        pace = messages.Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
+        needs_holds = bool(done_with and worker.requests)
+        self._send(worker, messages.Ping(done_with, indexes, candidate, needs_holds, pace))
 
     def change_role(self, worker: Worker, role: RoleName) -> None:
         """Raises ApiError if it cannot."""
         if role == (worker.becoming or worker.info.role):
             return
-        if worker.becoming:
-            raise ApiError(
-                409, f"{worker.id} is still becoming a {worker.becoming} worker. Wait for that.", "worker"
-            )
         check_change(self.router, worker)
         worker.asked_to_become = role
         self.role_changes += 1
-        self._send(worker, Become(role))
+        self._send(worker, messages.Become(role))
 
     def flush_caches(self) -> None:
         """Workers hear of it at different times, so no page may pass from one to another's cache."""
@@ -200,8 +170,8 @@ class Dispatcher:
 
     def _flush(self, worker: Worker) -> None:
         worker.flushes += 1
-        self.router.index.update(worker, CacheChanges([], [], anew=True))
-        self._send(worker, Flush())
+        self.router.index.update(worker, messages.CacheChanges([], [], anew=True))
+        self._send(worker, messages.Flush())
 
     def tick(self, now: float) -> None:
         for flight, stranded in self._stranded():
@@ -235,35 +205,41 @@ class Dispatcher:
     def receive(self, worker: Worker, message: FromWorker) -> None:
         worker.heard, worker.unanswered = worker.heard + 1, 0
         match message:
-            case Tokens(tokens):
+            case messages.Tokens(tokens):
                 for token in tokens:
                     if (flight := self._current(token.request, token.attempt)) and self._may_deliver(flight):
                         self._take(flight, worker, token)
             case Status():
                 self._observe(worker, message)
-            case CacheChanges() if not worker.flushes:
+            case messages.CacheChanges() if not worker.flushes:
                 self.router.index.update(worker, message)
-            case Flushed():
+            case messages.Flushed():
                 worker.flushes -= 1
-            case PromptsDropped():
+            case messages.PromptsDropped():
                 for each in self._flights.values():
                     if worker in each.prompt.sent_to:  # it stays listed: a Submit may have crossed this
                         each.prompt.sent_to[worker] = False
-            case Admitted(request, attempt, cached_tokens) if flight := self._current(request, attempt):
+            case Scored(request, attempt, start, scores, others):
+                choices = filter(None, (self._current(each, attempt) for each in (request, *others)))
+                if live := [each.job.id for each in choices if self._may_deliver(each)]:
+                    self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
+            case messages.Admitted() | messages.Migrating() | messages.Failed():
+                if flight := self._current(message.request, message.attempt):
+                    self._advance(flight, worker, message)
+
+    def _advance(self, flight: Flight, worker: Worker, message: FromWorker) -> None:
+        match message:
+            case messages.Admitted(cached_tokens=cached_tokens):
                 if isinstance(state := flight.state, Prefilling) and state.decode:
                     # Only now, so that decode never waits for a hold that does not exist yet.
                     self._hand_off(flight, state.source, state.decode)
                 if flight.cached_tokens is None:  # later, it would find its own pages
                     flight.cached_tokens = cached_tokens
-            case Scored(request, attempt, start, scores, others):
-                choices = filter(None, (self._current(each, attempt) for each in (request, *others)))
-                if live := [each.job.id for each in choices if self._may_deliver(each)]:
-                    self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
-            case Failed(request, attempt, reason, str(fault)) if flight := self._current(request, attempt):
-                self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
-            case Migrating(request, attempt) if flight := self._current(request, attempt):
+            case messages.Migrating():
                 self._migrate(flight, worker)
-            case Failed(request, attempt, reason) if flight := self._current(request, attempt):
+            case messages.Failed(reason=reason, fault=str(fault)):
+                self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
+            case messages.Failed(reason=reason):
                 # The same pair might fail in the same way, so a decode worker recomputes.
                 self._retry(flight, f"{worker.id}: {reason}", alone=True)
 
@@ -325,19 +301,19 @@ class Dispatcher:
             if route.prefill and flight is not head:
                 flight.set_load(worker, 0)  # the prompt is prefilled once
         worker.expect_prefill(head.job.id, PendingPrefill(estimate.seconds, head.names(worker.fingerprint)))
-        task = Prefill(estimate.fetch) if route.prefill and route.decode else Unified(estimate.fetch)
-        self._send(worker, head.submit(worker, task))
+        task = messages.Prefill if route.prefill and route.decode else messages.Unified
+        self._send(worker, head.submit(worker, task(estimate.fetch)))
 
     def _hand_off(self, flight: Flight, source: Worker, decode: Worker) -> None:
         for each in flight.group:
             each.enter(HandingOff(source, decode))
-        self._send(decode, flight.submit(decode, Decode(source.info.peer, flight.attempt.flushed)))
+        self._send(decode, flight.submit(decode, messages.Decode(source.info.peer, flight.attempt.flushed)))
 
     def _ask_to_migrate(self, flight: Flight, source: Worker) -> None:
         if target := self.router.migration_target(source, flight.job, len(flight.output)):
             # The target counts it now, or all of one step's streams would rely on the same place.
             flight.enter(MigrationAsked(source, target))
-            self._send(source, Migrate(flight.job.id, flight.attempt.number))
+            self._send(source, messages.Migrate(flight.job.id, flight.attempt.number))
 
     def _migrate(self, flight: Flight, source: Worker) -> None:
         """From here on it is a handoff like any other, with a decode worker in prefill's place."""
@@ -401,7 +377,7 @@ class Dispatcher:
         head = attempt.choices[0].job.id if attempt.choices else ""
         for worker in flight.loads:
             if worker in attempt.sent:
-                self._send(worker, Cancel(flight.job.id, attempt.number, head))
+                self._send(worker, messages.Cancel(flight.job.id, attempt.number, head))
         flight.enter(Unrouted())
         flight.attempt = Attempt(attempt.number + 1)
 

@@ -36,6 +36,8 @@ class _Since(NamedTuple):
 def check_change(router: Router, worker: Worker) -> None:
     """Raises ApiError if the fleet cannot spare it."""
     role = worker.info.role
+    if becoming := worker.becoming:
+        raise ApiError(409, f"{worker.id} is still becoming a {becoming} worker. Wait for that.", "worker")
     if worker.status.draining:
         raise ApiError(409, f"{worker.id} is shutting down. Choose another worker.", "worker")
     staying = [each for each in router.fleet(role, worker.fingerprint) if not each.becoming]
@@ -56,14 +58,11 @@ class AutoBalance:
             groups[worker.fingerprint].append(worker)
         self._balances = {each: self._balances.get(each) or _RoleBalance(router.targets) for each in groups}
         for fingerprint, balance in self._balances.items():
-            if any(
-                each.status.decider != self.name or each.becoming or each.silent
-                for each in groups[fingerprint]
-            ):
+            workers = groups[fingerprint]
+            prefills, decodes = router.fleet("prefill", fingerprint), router.fleet("decode", fingerprint)
+            if any(each.status.decider != self.name or each.becoming or each.silent for each in workers):
                 balance.pause()
-            elif change := balance.tick(
-                router.fleet("prefill", fingerprint), router.fleet("decode", fingerprint), now
-            ):
+            elif change := balance.tick(prefills, decodes, now):
                 changes.append(change)
         return changes
 

@@ -17,22 +17,15 @@ def profile_of(router: Router, exemplar: Worker) -> Profile:
     roles: tuple[RoleName, ...] = "prefill", "decode"
     prefills, decodes = (router.fleet(role, exemplar.fingerprint) for role in roles)
     prefill, decode = (prefills or decodes)[0], decodes[0]
-    prefill_costs, decode_costs = _mean(prefills), _mean(decodes)
-    if _hardware(prefill) == _hardware(decode) and prefill_costs.knows_prompts:
+    on_prefill, on_decode = _mean(prefills), _mean(decodes)
+    if _hardware(prefill) == _hardware(decode) and on_prefill.knows_prompts:
         # Decode workers see few prompts, and mostly short ones.
-        decode_costs = Costs(decode_costs.step, 0, 0, *astuple(decode_costs)[3:])
-    prefill_costs, decode_costs = (
-        prefill_costs.filled_from(decode_costs),
-        decode_costs.filled_from(prefill_costs),
-    )
-    if not (
-        decode_costs.knows_prompts
-        and _mean(decodes).knows_streams
-        and (decode_costs.knows_pulls or not prefills)
-    ):
-        raise ApiError(
-            409, "the workers have not timed enough yet. Send some requests of mixed lengths first."
-        )
+        on_decode = Costs(on_decode.step, 0, 0, *astuple(on_decode)[3:])
+    on_prefill, on_decode = on_prefill.filled_from(on_decode), on_decode.filled_from(on_prefill)
+    knows_decoding = _mean(decodes).knows_streams and (on_decode.knows_pulls or not prefills)
+    if not (on_decode.knows_prompts and knows_decoding):
+        message = "the workers have not timed enough yet. Send some requests of mixed lengths first."
+        raise ApiError(409, message)
     info = exemplar.info
     return Profile(
         PROFILE_VERSION,
@@ -41,8 +34,8 @@ def profile_of(router: Router, exemplar: Worker) -> Profile:
         estimate=False,
         page_size=info.fingerprint.kv.page_size,
         kv_bytes_per_token=info.kv_bytes_per_token,
-        prefill=_worker(prefill, prefill_costs),
-        decode=_worker(decode, decode_costs),
+        prefill=_worker(prefill, on_prefill),
+        decode=_worker(decode, on_decode),
     )
 
 

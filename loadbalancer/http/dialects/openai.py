@@ -119,9 +119,6 @@ class OpenAIDialect(ABC):
         self.kept_bytes = 0
 
     @abstractmethod
-    def orders(self, served: Served) -> list[Order]: ...
-
-    @abstractmethod
     def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Struct:
         """For an answer's next pieces."""
 

@@ -59,7 +59,7 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
         return prompts + self.of_streams(shape.streams, shape.context)
 
     def of_streams(self, streams: int, context: int) -> float:
-        """A step that reads no prompt."""
+        """A step that prefills nothing."""
         return self.step + streams * self.stream + context * self.context_token
 
     def of_prompt(self, start: int, end: int) -> float:

@@ -12,6 +12,7 @@ MAX_CHOICES = 128
 MAX_TOP_SCORES = 20
 
 RoleName = Literal["prefill", "decode"]
+DrainGoal = Literal[RoleName, "exit"]
 FinishReason = Literal["stop", "length"]
 Fault = Literal["invalid_grammar", "invalid_request"]
 Natural = Annotated[int, Meta(ge=0)]
@@ -192,7 +193,7 @@ class Ping(Message, frozen=True):
     done_with: RoleName | None = None  # it knows that the worker drains in this role, and has no more work
     indexes: bool = False  # it wants to hear what the worker's cache holds
     candidate: str = ""  # its name, if it offers to decide on roles
-    needs_holds: bool = False  # so `done_with` lets the worker change its role, but not exit
+    in_use: bool = False  # some of its requests still depend on the worker, so that must not exit
     pace: Pace | None = None
 
 
@@ -259,13 +260,20 @@ class Status(Message, frozen=True):
     pages: PageCounts
     counters: Counters
     role: RoleName
-    draining: bool = False
-    becoming: RoleName | None = None  # if it drains for that, and not to exit
+    draining_to: DrainGoal | None = None
     others: Others = Others()
     decider: str = ""  # the candidate that it would have decide on roles
     costs: Costs = Costs()
     paths: dict[str, str] = {}  # what really carries its reads, by source
     failing: frozenset[str] = frozenset()  # sources that its pulls keep failing from, and that need a rest
+
+    @property
+    def draining(self) -> bool:
+        return self.draining_to is not None
+
+    @property
+    def becoming(self) -> RoleName | None:
+        return None if self.draining_to == "exit" else self.draining_to
 
 
 class CacheChanges(Message, frozen=True):

@@ -26,8 +26,8 @@ class Running(NamedTuple):
 
     def memory(self) -> tuple[int, int]:
         """Of all its processes, with shared pages counted once; and the largest one's resident bytes."""
-        family = _family(self.roots)
-        return sum(each.memory_full_info().pss for each in family), max(map(_resident, family))
+        processes = _descendants(self.roots)
+        return sum(each.memory_full_info().pss for each in processes), max(map(_resident, processes))
 
 
 def _resident(process: psutil.Process) -> int:
@@ -78,23 +78,23 @@ def _wait_for_an_answer(client: Client, roots: list[psutil.Process]) -> None:
 
 
 def _check_loopback(roots: list[psutil.Process]) -> None:
-    for process in _family(roots):
+    for process in _descendants(roots):
         sockets = process.net_connections("tcp")
         for host in (each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr):
             if not ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback:
                 raise UserError(f"{process.name()} listens beyond loopback, at {host}")
 
 
-def _family(roots: list[psutil.Process]) -> list[psutil.Process]:
+def _descendants(roots: list[psutil.Process]) -> list[psutil.Process]:
     return [process for root in roots for process in (root, *root.children(recursive=True))]
 
 
 def _stop(roots: list[psutil.Process]) -> None:
-    family = _family(roots)
+    processes = _descendants(roots)
     for root in roots:
         root.send_signal(signal.SIGINT)
     psutil.wait_procs(roots, STOP_S)
-    for process in family:
+    for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(roots, STOP_S)

@@ -14,7 +14,7 @@ class Clients:
         self._pool = pool
         self.heard: dict[bytes, float] = {}  # when, last
         self.may_send: set[bytes] = set()  # those that have not said that they are done with it
-        self.needing_holds: set[bytes] = set()
+        self.using: set[bytes] = set()  # those whose requests depend on it
         self._indexing: dict[bytes, None] = {}  # those that are told of its pages
         self._candidates: dict[bytes, str] = {}
         self._paces: dict[bytes, Pace] = {}
@@ -35,7 +35,7 @@ class Clients:
         if isinstance(message, Ping):
             if message.done_with == role:  # else it is a late word on a role that has changed since
                 self.may_send.remove(link)
-            (self.needing_holds.add if message.needs_holds else self.needing_holds.discard)(link)
+            (self.using.add if message.in_use else self.using.discard)(link)
             if message.candidate:
                 self._candidates[link] = message.candidate
             if message.pace:
@@ -43,7 +43,7 @@ class Clients:
 
     def forget(self, link: bytes) -> None:
         self.may_send.discard(link)
-        self.needing_holds.discard(link)
+        self.using.discard(link)
         for each in (self.heard, self._indexing, self._candidates, self._paces):
             each.pop(link, None)
 

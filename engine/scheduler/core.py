@@ -6,29 +6,11 @@ It hears its peers, and drains. The scheduler makes the steps, and the role lead
 import math
 from collections.abc import Iterable
 from copy import copy
-from typing import Literal
 
 from msgspec.structs import replace
 
-from common.messages import (
-    Become,
-    Cancel,
-    Decode,
-    Describe,
-    Description,
-    DropPrompt,
-    Flush,
-    Flushed,
-    Migrate,
-    Ping,
-    PromptsDropped,
-    RoleName,
-    Status,
-    Submit,
-    ToWorker,
-    Unreadable,
-    WorkerInfo,
-)  # fmt: skip
+from common import messages
+from common.messages import DrainGoal, Status, Submit, ToWorker, WorkerInfo
 from engine.scheduler.actions import Abort, Action, Compile, Retire, Tell
 from engine.scheduler.intake import Intake, MakePrompt
 from engine.scheduler.lives import Lives
@@ -44,7 +26,7 @@ PATIENCE_S = 2.0  # how long a sequence waits for a pull of its pages that is no
 MAX_STUCK_SHARE = 0.5  # of the pool
 LIMITS = Limits()
 
-Incoming = Describe | ToWorker | ToSource
+Incoming = messages.Describe | ToWorker | ToSource
 
 
 class Core:
@@ -63,7 +45,7 @@ class Core:
         self._roles = {each.name: each(lives) for each in roles}
         self.scheduler = Scheduler(lives, self._roles[info.role], runs_ahead)
         self.intake = Intake(info, make_prompt)
-        self.draining_to: RoleName | Literal["exit"] | None = None
+        self.draining_to: DrainGoal | None = None
         self.failing = frozenset[str]()  # sources, as load balancers were last told
         self._page_bytes = info.kv_bytes_per_token * self.roster.capacity.page_size
         self._watchdog_s, self._watched, self._step_age = watchdog_s, self.scheduler.began, 0.0
@@ -80,16 +62,14 @@ class Core:
     def drained(self) -> bool:
         """Whether the process may exit."""
         clients = self._clients
-        return self.draining_to == "exit" and not (
-            clients.may_send or clients.needing_holds or self.roster.sequences
-        )
+        return self.draining_to == "exit" and not (clients.may_send or clients.using or self.roster.sequences)
 
     def status(self, link: bytes = b"") -> Status:
-        roster, goal = self.roster, self.draining_to
+        roster = self.roster
         return Status(
             len(roster.running), len(roster.unstarted()), roster.pool.counts(), copy(self.counters),
-            self.role.name, bool(goal), None if goal == "exit" else goal, roster.besides(link),
-            self._clients.decider, failing=self.failing,
+            self.role.name, self.draining_to, roster.besides(link), self._clients.decider,
+            failing=self.failing,
         )  # fmt: skip
 
     # Messages
@@ -98,8 +78,10 @@ class Core:
         """From whoever has connected: a load balancer, or a worker that pulls from this one."""
         lives = self.lives
         match message:
-            case Describe():
-                lives.actions.append(Tell(link, Description(replace(lives.info, role=self.role.name))))
+            case messages.Describe():
+                lives.actions.append(
+                    Tell(link, messages.Description(replace(lives.info, role=self.role.name)))
+                )
             case ClaimPrefix():
                 lives.follow_holds(lives.fetches.serve(link, message, now))
             case Claim() | Release():
@@ -120,27 +102,27 @@ class Core:
         match message:
             case Submit():
                 self._submit(link, message, now)
-            case Ping(indexes=indexes):
+            case messages.Ping(indexes=indexes):
                 self._change_role_if_drained()
                 lives.tell(link, self.status(link))
                 lives.actions += self._clients.subscribe(link) if indexes else []
-            case Cancel(request, attempt, head):
+            case messages.Cancel(request, attempt, head):
                 if sequence := self._find(request, attempt) or self._find(head, attempt):
                     sequence.choices.pop(request, None)
                     if not sequence.choices:
                         lives.end(sequence)
-            case Migrate(request, attempt) if sequence := self._find(request, attempt):
+            case messages.Migrate(request, attempt) if sequence := self._find(request, attempt):
                 self.role.migrate(sequence)
-            case Unreadable(requests, attempt, reason):
+            case messages.Unreadable(requests, attempt, reason):
                 lives.refuse(link, requests, attempt, reason, "invalid_request")
-            case DropPrompt(name):
+            case messages.DropPrompt(name):
                 self.intake.drop(link, name)
-            case Flush():
+            case messages.Flush():
                 self.roster.pool.flush()
                 lives.holds.flush()
                 lives.publish_cache()
-                lives.tell(link, Flushed())
-            case Become(role) if role != self.role.name and self.draining_to != "exit":
+                lives.tell(link, messages.Flushed())
+            case messages.Become(role) if role != self.role.name and self.draining_to != "exit":
                 self.draining_to = role
                 self._announce()
 
@@ -155,12 +137,14 @@ class Core:
             return lives.refuse(link, submit.requests, submit.attempt, refusal)
         if sequence.key in self.roster.sequences:
             return
-        sequence.era = UNCACHED if isinstance(task, Decode) and task.flushed else self.roster.pool.era
+        sequence.era = (
+            UNCACHED if isinstance(task, messages.Decode) and task.flushed else self.roster.pool.era
+        )
         sequence.patient_until = now + PATIENCE_S
         self.roster.add(sequence)
         if sequence.state is State.COMPILING:
             lives.actions.append(Compile(sequence))
-        if isinstance(task, Decode):
+        if isinstance(task, messages.Decode):
             lives.actions += lives.sources.add(task.source)
             self.role.claim(sequence, task.source.id, now)
         elif task.fetch:
@@ -201,7 +185,7 @@ class Core:
     def balancer_lost(self, link: bytes) -> None:
         self._clients.forget(link)
         if self.intake.shared.pop(link, None):
-            self.lives.tell(link, PromptsDropped())
+            self.lives.tell(link, messages.PromptsDropped())
         for sequence in [each for each in self.roster.sequences.values() if each.client == link]:
             self.lives.fail(sequence, "the load balancer is gone, or fell silent")
 

@@ -23,7 +23,7 @@ from kvtransfer.pulls import (
     PullFailed,
     Pulls,
     Quarantine,
-)  # fmt: skip
+)
 
 
 class Lives:

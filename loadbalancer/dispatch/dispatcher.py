@@ -148,8 +148,7 @@ class Dispatcher:
         worker.unanswered += 1
         indexes, candidate = self.router.policy.uses_cache, self._balance.name if self._balance else ""
         pace = messages.Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
-        needs_holds = bool(done_with and worker.requests)
-        self._send(worker, messages.Ping(done_with, indexes, candidate, needs_holds, pace))
+        self._send(worker, messages.Ping(done_with, indexes, candidate, bool(worker.requests), pace))
 
     def change_role(self, worker: Worker, role: RoleName) -> None:
         """Raises ApiError if it cannot."""

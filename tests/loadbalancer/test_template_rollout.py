@@ -38,7 +38,7 @@ def test_a_rollout_changes_the_template_once_when_most_workers_have_the_new_one(
         leaver = fleet.workers[f"old{at}"]
         fleet.add(Worker(info(f"new{at}", "decode", 99, with_template(new)), leaver.status))
         seen += templates_chosen(fleet)
-        fleet.observe(leaver, replace(leaver.status, draining=True))
+        fleet.observe(leaver, replace(leaver.status, draining_to="exit"))
         seen += templates_chosen(fleet)
     assert seen in ([old] * 2 + [new] * 4, [old] * 3 + [new] * 3)
 

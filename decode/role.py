@@ -5,7 +5,7 @@ from decode import policy
 from decode.choices import fork
 from engine.scheduler.role import Role, Work
 from engine.scheduler.sequence import UNCACHED, Destination, Origin, Sequence, State
-from engine.scheduler.step import Kind, Sample, Samples
+from engine.scheduler.step import STREAM, Kind, Sample, Samples
 from kvtransfer.pulls import Commit
 
 
@@ -23,7 +23,7 @@ class DecodeRole(Role):
         self.lives.follow_pulls(self.lives.pulls.claim(sequence.key, source, size, now))
 
     def plan(self, now: float) -> Work:
-        lives = self.lives
+        lives, migrate = self.lives, Destination.MIGRATE
         admitted, work = policy.plan(self.roster, lives.clients.pace)
         for sequence in admitted:
             if sequence.state is State.PULLING:
@@ -33,7 +33,7 @@ class DecodeRole(Role):
                 lives.tell_admitted(sequence)
         for sequence, count in work.items():
             # Only in the step that ends it here, so that it cannot be preempted under a hold.
-            if sequence.destination is Destination.MIGRATE and count == sequence.pending:
+            if sequence.destination is migrate and count == sequence.pending:
                 sequence.destination = Destination.HANDOFF
                 lives.holds.open(sequence.key, now, flushed=not self.roster.caches(sequence))
                 lives.tell(sequence.client, Migrating(sequence.job.id, sequence.attempt))
@@ -49,7 +49,7 @@ class DecodeRole(Role):
         self._begin_decoding(sequence, sampled)
 
     def stepped(self, sequence: Sequence, kind: Kind, samples: Samples, now: float) -> list[Token]:
-        if kind is Kind.STREAM:
+        if kind is STREAM:
             return [self._stream(sequence, samples[0])]
         if kind is Kind.HANDOFF:
             return self.lives.hand_off(sequence, samples, now)

@@ -16,7 +16,7 @@ from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
 from engine.runner.graphs import DecodeGraphs
 from engine.sampling.sampler import Chosen, choose
 from engine.sampling.scoring import log_probabilities, scores
-from engine.scheduler.step import Draw, Kind, Result, Sample, Scoring, Span
+from engine.scheduler.step import HANDOFF, Draw, Kind, Result, Sample, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
 
 ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has sequences
@@ -112,7 +112,7 @@ class Runner:
         for span in spans:
             if span.copy_from is not None:
                 self.pool[span.pages[span.start // self._page_size]] = self.pool[span.copy_from]
-            if span.kind is Kind.HANDOFF and (used := span.end % self._page_size):
+            if span.kind is HANDOFF and (used := span.end % self._page_size):
                 self.pool[span.pages[span.end // self._page_size], :, :, :, used:] = 0
         graphs = self._graphs if self._graphs and self._graphs.covers(spans) else None
         batch = graphs.load(spans) if graphs else batch_of(spans, self._page_size, self.model.device)

@@ -30,7 +30,7 @@ class Scheduler:
 
     def step_ended(self, results: list[Result], now: float) -> None:
         assert self.began is not None
-        roster, stepped = self._roster, self.role.stepped
+        roster, stepped, ended = self._roster, self.role.stepped, State.ENDED
         step, roster.step, roster.ahead = roster.step, roster.ahead, {}
         roster.counters.busy_seconds += now - self.began
         self.began, tokens = None, defaultdict[bytes, list[Token]](list)
@@ -44,7 +44,7 @@ class Scheduler:
                 roster.counters.prompt_tokens_computed += min(end, prompt) - start
             if end <= sequence.length:  # else it ran ahead past its stop token
                 roster.advance(sequence, end)
-            if sequence.state is State.ENDED:
+            if sequence.state is ended:
                 roster.free(sequence)
             elif samples and samples[0].error:
                 self._lives.fail(sequence, f"the grammar cannot go on: {samples[0].error}", "invalid_grammar")

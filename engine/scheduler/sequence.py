@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from common.messages import Decode, FinishReason, Prefill, Submit
 from engine.scheduler.prompt import Prompt
-from engine.scheduler.step import Draw, History, Kind, Scoring, Span
+from engine.scheduler.step import STREAM, Draw, History, Kind, Scoring, Span
 
 UNCACHED = -1  # an era that never comes
 _new = tuple.__new__
@@ -47,6 +47,9 @@ class Destination(Enum):
     STAY = auto()
     MIGRATE = auto()  # becomes HANDOFF in the step that samples that token
     HANDOFF = auto()
+
+
+_DECODING, _STAY, _HANDOFF = State.DECODING, Destination.STAY, Destination.HANDOFF  # quicker, as in step.py
 
 
 def sequence_key(fingerprint: str, request: str, attempt: int) -> str:
@@ -120,9 +123,9 @@ class Sequence:
     def is_streaming(self) -> bool:
         """Whether a step does nothing for it but turn one token into the next."""
         return (
-            self.state is State.DECODING
+            self.state is _DECODING
             and self.length == self.computed + 1
-            and self.destination is Destination.STAY
+            and self.destination is _STAY
             and self.copy_from is None
         )
 
@@ -141,9 +144,9 @@ class Sequence:
         job, start, end = self.job, self.computed, self.computed + count
         if end < self.length:
             kind = Kind.CHUNK
-        elif self.destination is Destination.HANDOFF:
+        elif self.destination is _HANDOFF:
             kind = Kind.HANDOFF
-        elif self.state is State.DECODING:
+        elif self.state is _DECODING:
             return self._stream_span(self.tokens(start, end), start, end)
         else:
             kind = Kind.FIRST
@@ -165,7 +168,7 @@ class Sequence:
         # Nearly every span is of this kind, and a named tuple's constructor is most of its cost.
         job = self.job
         draw = _new(Draw, (job.sampling, job.choice, end - len(job.prompt), job.top_scores, self.history))
-        return _new(Span, (Kind.STREAM, tokens, start, self.pages, (draw,), None, self.copy_from))
+        return _new(Span, (STREAM, tokens, start, self.pages, (draw,), None, self.copy_from))
 
     def page_name(self, index: int) -> bytes:
         prompt, names = self.prompt, self._names

@@ -46,6 +46,10 @@ class Kind(Enum):
     HANDOFF = auto()  # samples too, and then another worker pulls the pages, so the last one's tail is zeroed
 
 
+# For the code that runs once for each stream. Python 3.11 takes ten times as long to find an enum's member.
+STREAM, HANDOFF = Kind.STREAM, Kind.HANDOFF
+
+
 class Span(NamedTuple):
     """Some consecutive tokens of one sequence, whose earlier tokens already have their KV."""
 
@@ -63,7 +67,7 @@ class Span(NamedTuple):
 
     def finished_pages(self, page_size: int) -> "array[int]":
         """Those that nothing writes to afterwards."""
-        end = self.start + len(self.tokens) + (page_size - 1 if self.kind is Kind.HANDOFF else 0)
+        end = self.start + len(self.tokens) + (page_size - 1 if self.kind is HANDOFF else 0)
         return self.pages[self.start // page_size : end // page_size]
 
 

@@ -16,7 +16,7 @@ from common.messages import Description, FromWorker, Job, WorkerInfo
 from engine.scheduler.cost_fit import shape_of
 from engine.scheduler.prompt import Prompt
 from engine.scheduler.sequence import Destination, Sequence
-from engine.scheduler.step import Kind, Result, Sample, Step
+from engine.scheduler.step import STREAM, Result, Sample, Step
 from kvbaton.plan.workload import Workload
 from kvbaton.sim.clock import Clock
 from kvbaton.sim.worker import VirtualWorker
@@ -97,7 +97,7 @@ class TimedWorker(VirtualWorker):
     def run(self, step: Step) -> None:
         shape, steps = shape_of(step.spans), 1
         each = self.costs.of_step(shape)
-        if not shape.prompt_tokens and all(span.kind is Kind.STREAM for span in step.spans):
+        if not shape.prompt_tokens and all(span.kind is STREAM for span in step.spans):
             steps = min(sequence.job.max_tokens - sequence.generated for sequence in self._roster.step)
             steps = max(1, min(steps, int(LONGEST_RUN_S / each)))
             while steps > 1 and not self._make_room(steps):

@@ -73,7 +73,7 @@ class Peer(Struct, frozen=True):
     transports: list[bytes]  # a kvtransfer endpoint for each rank, which the load balancer passes on unread
 
 
-class Card(Struct, frozen=True):
+class Greeting(Struct, frozen=True):
     """A worker's answer to GET /info. Anyone could forge it, so all else is asked over the link."""
 
     protocol: int

@@ -3,13 +3,13 @@
 from msgspec.structs import replace
 
 from common.messages import Submit
-from engine.scheduler.lives import Lives
+from engine.scheduler.lifecycle import Lifecycle
 from engine.scheduler.sequence import Sequence, State
 
 
-def fork(lives: Lives, parent: Sequence, sampled: list[int]) -> None:
+def fork(life: Lifecycle, parent: Sequence, sampled: list[int]) -> None:
     """Those that the batch has no room for wait, and then find the full pages in the cache."""
-    roster, fingerprint = lives.roster, lives.info.fingerprint.digest()
+    roster, fingerprint = life.roster, life.info.fingerprint.digest()
     children = [
         _child(parent, request, sampled[index], fingerprint)
         for request, index in parent.choices.items()
@@ -24,7 +24,7 @@ def fork(lives: Lives, parent: Sequence, sampled: list[int]) -> None:
     for child in running:
         child.state, child.pages, child.copy_from = State.DECODING, pages[:], partial
         child.computed, child.named = parent.computed, parent.named
-    lives.end(parent)
+    life.end(parent)
     for child in children:
         roster.add(child)
 
@@ -32,7 +32,7 @@ def fork(lives: Lives, parent: Sequence, sampled: list[int]) -> None:
 def _child(parent: Sequence, request: str, token: int, fingerprint: str) -> Sequence:
     job = replace(parent.job, id=request, choice=parent.job.choice + parent.choices[request])
     submit = Submit(job, parent.attempt, output=[*parent.output, token])
-    child = Sequence(submit, parent.prompt, parent.client, fingerprint)
+    child = Sequence(submit, parent.prompt, parent.balancer, fingerprint)
     child.state, child.era = State.PREEMPTED, parent.era
     if child.history and parent.history:
         child.history.grammar = parent.history.grammar

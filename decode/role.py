@@ -20,29 +20,29 @@ class DecodeRole(Role):
 
     def claim(self, sequence: Sequence, source: str, now: float) -> None:
         size = self.roster.pages_for(sequence.length)
-        self.lives.follow_pulls(self.lives.pulls.claim(sequence.key, source, size, now))
+        self.life.follow_pulls(self.life.pulls.claim(sequence.key, source, size, now))
 
     def plan(self, now: float) -> Work:
-        lives, migrate = self.lives, Destination.MIGRATE
-        admitted, work = policy.plan(self.roster, lives.clients.pace)
+        life, migrate = self.life, Destination.MIGRATE
+        admitted, work = policy.plan(self.roster, life.balancers.pace)
         for sequence in admitted:
             if sequence.state is State.PULLING:
                 local = sequence.pages[: self.roster.pages_for(sequence.length)].tolist()
-                lives.follow_pulls(lives.pulls.start(sequence.key, local, sequence.named, now))
+                life.follow_pulls(life.pulls.start(sequence.key, local, sequence.named, now))
             else:
-                lives.tell_admitted(sequence)
+                life.tell_admitted(sequence)
         for sequence, count in work.items():
             # Only in the step that ends it here, so that it cannot be preempted under a hold.
             if sequence.destination is migrate and count == sequence.pending:
                 sequence.destination = Destination.HANDOFF
-                lives.holds.open(sequence.key, now, flushed=not self.roster.caches(sequence))
-                lives.tell(sequence.client, Migrating(sequence.job.id, sequence.attempt))
+                life.holds.open(sequence.key, now, flushed=not self.roster.caches(sequence))
+                life.tell(sequence.balancer, Migrating(sequence.job.id, sequence.attempt))
         return work
 
     def commit(self, sequence: Sequence, commit: Commit) -> None:
-        sampled, vocabulary = commit.trailer, range(self.lives.info.vocab_size)
+        sampled, vocabulary = commit.trailer, range(self.life.info.vocab_size)
         if len(sampled) < sequence.width or not all(each in vocabulary for each in sampled):
-            self.lives.fail(sequence, "the source sent no valid first token")
+            self.life.fail(sequence, "the source sent no valid first token")
             return
         sequence.origin, sequence.era = Origin.COMPUTE, UNCACHED if commit.flushed else sequence.era
         self.roster.advance(sequence, sequence.length)
@@ -52,9 +52,9 @@ class DecodeRole(Role):
         if kind is STREAM:
             return [self._stream(sequence, samples[0])]
         if kind is Kind.HANDOFF:
-            return self.lives.hand_off(sequence, samples, now)
+            return self.life.hand_off(sequence, samples, now)
         if kind is Kind.FIRST:
-            tokens = self.lives.tokens_of(sequence, samples)
+            tokens = self.life.tokens_of(sequence, samples)
             self._begin_decoding(sequence, [sample.token for sample in samples])
             return tokens
         return []
@@ -65,9 +65,9 @@ class DecodeRole(Role):
 
     def _begin_decoding(self, sequence: Sequence, sampled: list[int]) -> None:
         if sequence.width > 1:
-            fork(self.lives, sequence, sampled)
+            fork(self.life, sequence, sampled)
         elif sequence.finish(sampled[0]):
-            self.lives.end(sequence)
+            self.life.end(sequence)
         else:
             sequence.append(sampled[0])
             self.roster.enter(sequence, State.DECODING)
@@ -80,7 +80,7 @@ class DecodeRole(Role):
         counters.tokens_generated += 1
         counters.context_tokens += sequence.length
         if finish:
-            self.lives.end(sequence)
+            self.life.end(sequence)
         else:
             sequence.append(sample.token)
         return token

@@ -16,7 +16,7 @@ from common import discovery, messages
 from common.fingerprint import PROTOCOL, TextFingerprint
 from common.http.bearer import worker_key
 from common.links import Link
-from common.messages import Become, Card, Description, FromWorker, RoleName, Scored, Status, WorkerInfo
+from common.messages import Become, Description, FromWorker, Greeting, RoleName, Scored, Status, WorkerInfo
 from common.settings import BalancerSettings
 from common.tasks import race
 from common.telemetry.logs import about
@@ -155,29 +155,29 @@ class Cluster:
 
     async def _attend(self, url: str) -> None:
         """Raises once the worker is lost."""
-        card = msgspec.json.decode(await self._get(f"{url}/info"), type=Card)
+        greeting = msgspec.json.decode(await self._get(f"{url}/info"), type=Greeting)
         secret = self._settings.cluster_secret
-        if card.protocol != PROTOCOL:
-            raise ConnectionError(f"it speaks protocol {card.protocol}, not {PROTOCOL}")
-        if secret and not card.has_secret:
+        if greeting.protocol != PROTOCOL:
+            raise ConnectionError(f"it speaks protocol {greeting.protocol}, not {PROTOCOL}")
+        if secret and not greeting.has_secret:
             raise ConnectionError("it has no --cluster-secret. Give both the same")
-        with contextlib.closing(Link(card.control, Description | FromWorker, secret)) as link:
+        with contextlib.closing(Link(greeting.control, Description | FromWorker, secret)) as link:
             link.send(messages.Describe())
             link.send(messages.Ping())
-            worker = await race(self._meet(link, card), link.broken())
+            worker = await race(self._meet(link, greeting), link.broken())
             if worker is None:
-                raise ConnectionError(f"{card.control} hung up")
+                raise ConnectionError(f"{greeting.control} hung up")
             _text = await self._text_of(url, worker.info)  # this frame keeps it loaded
             await race(self._serve(url, link, worker), link.broken())
             raise ConnectionError(f"{worker.id} has gone")
 
-    async def _meet(self, link: Link, card: Card) -> Worker:
+    async def _meet(self, link: Link, greeting: Greeting) -> Worker:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(HTTP_TIMEOUT_S):
                 match await link.receive(), await link.receive():
                     case Description(info), Status() as status:
                         return Worker(info, status)
-        raise ConnectionError(f"no answer from {card.control}")
+        raise ConnectionError(f"no answer from {greeting.control}")
 
     async def _text_of(self, url: str, info: WorkerInfo) -> Text:
         if text := self._texts.get(info.fingerprint.text):

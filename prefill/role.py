@@ -21,17 +21,17 @@ class PrefillRole(Role):
         admitted, work = policy.plan(self.roster)
         for sequence in admitted:
             if sequence.destination is Destination.HANDOFF:
-                self.lives.holds.open(sequence.key, now)
-                self.lives.offer(sequence, now)  # its cache hits
-            self.lives.tell_admitted(sequence)
+                self.life.holds.open(sequence.key, now)
+                self.life.offer(sequence, now)  # its cache hits
+            self.life.tell_admitted(sequence)
         return work
 
     def stepped(self, sequence: Sequence, kind: Kind, samples: Samples, now: float) -> list[Token]:
         if kind is Kind.HANDOFF:
-            return self.lives.hand_off(sequence, samples, now)
+            return self.life.hand_off(sequence, samples, now)
         if kind is Kind.FIRST:  # and its only one
-            self.lives.end(sequence)
-            return self.lives.tokens_of(sequence, samples)
+            self.life.end(sequence)
+            return self.life.tokens_of(sequence, samples)
         if sequence.destination is Destination.HANDOFF:
-            self.lives.offer(sequence, now)
+            self.life.offer(sequence, now)
         return []

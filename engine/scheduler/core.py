@@ -13,7 +13,7 @@ from common import messages
 from common.messages import DrainGoal, Status, Submit, ToWorker, WorkerInfo
 from engine.scheduler.actions import Abort, Action, Compile, Retire, Tell
 from engine.scheduler.intake import Intake, MakePrompt
-from engine.scheduler.lives import Lives
+from engine.scheduler.lifecycle import Lifecycle
 from engine.scheduler.prompt import Prompt
 from engine.scheduler.role import Role
 from engine.scheduler.scheduler import Scheduler
@@ -40,10 +40,10 @@ class Core:
         watchdog_s: float = math.inf,
         make_prompt: MakePrompt = Prompt,
     ) -> None:
-        self.lives = lives = Lives(info, limits)
-        self.roster, self.counters, self._clients = lives.roster, lives.roster.counters, lives.clients
-        self._roles = {each.name: each(lives) for each in roles}
-        self.scheduler = Scheduler(lives, self._roles[info.role], runs_ahead)
+        self.life = life = Lifecycle(info, limits)
+        self.roster, self.counters, self._balancers = (life.roster, life.roster.counters, life.balancers)
+        self._roles = {each.name: each(life) for each in roles}
+        self.scheduler = Scheduler(life, self._roles[info.role], runs_ahead)
         self.intake = Intake(info, make_prompt)
         self.draining_to: DrainGoal | None = None
         self.failing = frozenset[str]()  # sources, as load balancers were last told
@@ -55,20 +55,22 @@ class Core:
         return self.scheduler.role
 
     def take_actions(self) -> list[Action]:
-        actions = self.lives.actions[:]
-        self.lives.actions.clear()
+        actions = self.life.actions[:]
+        self.life.actions.clear()
         return actions
 
     def drained(self) -> bool:
         """Whether the process may exit."""
-        clients = self._clients
-        return self.draining_to == "exit" and not (clients.may_send or clients.using or self.roster.sequences)
+        balancers = self._balancers
+        return self.draining_to == "exit" and not (
+            balancers.may_send or balancers.using or self.roster.sequences
+        )
 
     def status(self, link: bytes = b"") -> Status:
         roster = self.roster
         return Status(
             len(roster.running), len(roster.unstarted()), roster.pool.counts(), copy(self.counters),
-            self.role.name, self.draining_to, roster.besides(link), self._clients.decider,
+            self.role.name, self.draining_to, roster.besides(link), self._balancers.decider,
             failing=self.failing,
         )  # fmt: skip
 
@@ -76,52 +78,50 @@ class Core:
 
     def receive(self, link: bytes, message: Incoming, now: float) -> None:
         """From whoever has connected: a load balancer, or a worker that pulls from this one."""
-        lives = self.lives
+        life = self.life
         match message:
             case messages.Describe():
-                lives.actions.append(
-                    Tell(link, messages.Description(replace(lives.info, role=self.role.name)))
-                )
+                life.actions.append(Tell(link, messages.Description(replace(life.info, role=self.role.name))))
             case ClaimPrefix():
-                lives.follow_holds(lives.fetches.serve(link, message, now))
+                life.follow_holds(life.fetches.serve(link, message, now))
             case Claim() | Release():
                 if isinstance(message, Release):  # it is a peer's word
                     self.counters.kv_bytes_sent += (
                         min(message.pulled, self.roster.pool.total) * self._page_bytes
                     )
-                lives.follow_holds(lives.holds.receive(link, message, now))
+                life.follow_holds(life.holds.receive(link, message, now))
             case _:
-                self._clients.hear(link, message, self.role.name, now)
+                self._balancers.hear(link, message, self.role.name, now)
                 self._from_balancer(link, message, now)
 
     def from_source(self, message: ToReceiver, now: float) -> None:
-        self._pulled(self.lives.pulls.receive(message, now), now)
+        self._pulled(self.life.pulls.receive(message, now), now)
 
     def _from_balancer(self, link: bytes, message: ToWorker, now: float) -> None:
-        lives = self.lives
+        life = self.life
         match message:
             case Submit():
                 self._submit(link, message, now)
             case messages.Ping(indexes=indexes):
                 self._change_role_if_drained()
-                lives.tell(link, self.status(link))
-                lives.actions += self._clients.subscribe(link) if indexes else []
+                life.tell(link, self.status(link))
+                life.actions += self._balancers.subscribe(link) if indexes else []
             case messages.Cancel(request, attempt, head):
                 if sequence := self._find(request, attempt) or self._find(head, attempt):
                     sequence.choices.pop(request, None)
                     if not sequence.choices:
-                        lives.end(sequence)
+                        life.end(sequence)
             case messages.Migrate(request, attempt) if sequence := self._find(request, attempt):
                 self.role.migrate(sequence)
             case messages.Unreadable(requests, attempt, reason):
-                lives.refuse(link, requests, attempt, reason, "invalid_request")
+                life.refuse(link, requests, attempt, reason, "invalid_request")
             case messages.DropPrompt(name):
                 self.intake.drop(link, name)
             case messages.Flush():
                 self.roster.pool.flush()
-                lives.holds.flush()
-                lives.publish_cache()
-                lives.tell(link, messages.Flushed())
+                life.holds.flush()
+                life.publish_cache()
+                life.tell(link, messages.Flushed())
             case messages.Become(role) if role != self.role.name and self.draining_to != "exit":
                 self.draining_to = role
                 self._announce()
@@ -130,11 +130,11 @@ class Core:
         return self.roster.sequences.get(self.intake.key(request, attempt))
 
     def _submit(self, link: bytes, submit: Submit, now: float) -> None:
-        lives, task, sequence = self.lives, submit.task, self.intake.accept(link, submit)
+        life, task, sequence = self.life, submit.task, self.intake.accept(link, submit)
         if isinstance(sequence, str):
-            return lives.refuse(link, submit.requests, submit.attempt, sequence)
+            return life.refuse(link, submit.requests, submit.attempt, sequence)
         if refusal := self.role.refusal(sequence):
-            return lives.refuse(link, submit.requests, submit.attempt, refusal)
+            return life.refuse(link, submit.requests, submit.attempt, refusal)
         if sequence.key in self.roster.sequences:
             return
         sequence.era = (
@@ -143,15 +143,15 @@ class Core:
         sequence.patient_until = now + PATIENCE_S
         self.roster.add(sequence)
         if sequence.state is State.COMPILING:
-            lives.actions.append(Compile(sequence))
+            life.actions.append(Compile(sequence))
         if isinstance(task, messages.Decode):
-            lives.actions += lives.sources.add(task.source)
+            life.actions += life.sources.add(task.source)
             self.role.claim(sequence, task.source.id, now)
         elif task.fetch:
             sequence.patient_until += task.fetch.patience
-            lives.actions += lives.sources.add(task.fetch.source)
-            lives.fetches.plan(sequence, task.fetch.source.id)
-            lives.follow_pulls(lives.fetches.begin(now))
+            life.actions += life.sources.add(task.fetch.source)
+            life.fetches.plan(sequence, task.fetch.source.id)
+            life.follow_pulls(life.fetches.begin(now))
 
     # What has come of its actions
 
@@ -159,7 +159,7 @@ class Core:
         if sequence.state is not State.COMPILING:
             return
         if error:
-            self.lives.fail(sequence, f"the grammar cannot be used: {error}", "invalid_grammar")
+            self.life.fail(sequence, f"the grammar cannot be used: {error}", "invalid_grammar")
         else:
             assert sequence.history
             sequence.history.grammar = grammar
@@ -172,48 +172,48 @@ class Core:
         else:
             self.counters.kv_bytes_received += len(read.local) * self._page_bytes
             self.roster.pool.record(zip(read.local, read.checksums, strict=True))
-        self._pulled(self.lives.pulls.read_ended(read.id, result, now), now)
+        self._pulled(self.life.pulls.read_ended(read.id, result, now), now)
 
     def ask_failed(self, ask: Ask, reason: str, now: float) -> None:
         """The source's address is of no use."""
-        self._pulled(self.lives.pulls.give_up(ask.message.hold, reason), now)
+        self._pulled(self.life.pulls.give_up(ask.message.hold, reason), now)
 
     def source_lost(self, source: str) -> None:
         """Its pulls go on, since the link may be back before their leases end."""
-        self.lives.sources[source].broke = True
+        self.life.sources[source].broke = True
 
     def balancer_lost(self, link: bytes) -> None:
-        self._clients.forget(link)
+        self._balancers.forget(link)
         if self.intake.shared.pop(link, None):
-            self.lives.tell(link, messages.PromptsDropped())
-        for sequence in [each for each in self.roster.sequences.values() if each.client == link]:
-            self.lives.fail(sequence, "the load balancer is gone, or fell silent")
+            self.life.tell(link, messages.PromptsDropped())
+        for sequence in [each for each in self.roster.sequences.values() if each.balancer == link]:
+            self.life.fail(sequence, "the load balancer is gone, or fell silent")
 
     def _pulled(self, actions: list[PullAction], now: float) -> None:
         # First, so that a load balancer knows of a failing source before it hears of the failure.
-        if (failing := self.lives.pulls.failing(now)) != self.failing:
+        if (failing := self.life.pulls.failing(now)) != self.failing:
             self.failing = failing
             self._announce()
-        for commit in self.lives.follow_pulls(actions):
+        for commit in self.life.follow_pulls(actions):
             self.role.commit(self.roster.sequences[commit.hold], commit)
 
     # Time
 
     def tick(self, now: float) -> None:
         """Call it every TICK_S."""
-        lives, planned = self.lives, self.lives.fetches.planned.values()
-        lives.actions += lives.sources.prune(lambda source: lives.pulls.uses(source) or source in planned)
-        lives.follow_holds(lives.holds.tick(now))
-        self._pulled(lives.pulls.tick(now), now)
-        for link in self._clients.silent(now):
+        life, planned = self.life, self.life.fetches.planned.values()
+        life.actions += life.sources.prune(lambda source: life.pulls.uses(source) or source in planned)
+        life.follow_holds(life.holds.tick(now))
+        self._pulled(life.pulls.tick(now), now)
+        for link in self._balancers.silent(now):
             self.balancer_lost(link)
         self._change_role_if_drained()
-        lives.publish_cache()
+        life.publish_cache()
         for sequence in self.roster.sequences.values():
             if sequence.patient_until is not None and now > sequence.patient_until:
                 sequence.patient_until = None
-                lives.follow_pulls(lives.fetches.cancel(sequence))
-        if stuck := lives.pulls.stuck_pages(now):
+                life.follow_pulls(life.fetches.cancel(sequence))
+        if stuck := life.pulls.stuck_pages(now):
             self._do_without(stuck)
         self._watch_step()
 
@@ -221,11 +221,11 @@ class Core:
         """Those pages may never come back, and all the queue would wait behind a sequence that needs them."""
         pages, page_size = self.roster.capacity[:2]
         for sequence in [each for each in self.roster.waiting if each.length >= (pages - stuck) * page_size]:
-            self.lives.fail(sequence, "it does not fit beside the pages that are stuck in quarantine")
+            self.life.fail(sequence, "it does not fit beside the pages that are stuck in quarantine")
         if stuck > MAX_STUCK_SHARE * pages and self.draining_to != "exit":
             self.drain()
             cause = "reads that never ended have most of the KV pool in quarantine."
-            self.lives.actions.append(
+            self.life.actions.append(
                 Retire(f"{cause} Restart this worker, and check the network to its peers.")
             )
 
@@ -236,7 +236,7 @@ class Core:
         self._watched = began
         if self._step_age >= self._watchdog_s:
             cure = "Check the device and restart, or raise --watchdog-timeout if steps really take that long."
-            self.lives.actions.append(Abort(f"a step has not ended in {self._step_age:g} s. {cure}"))
+            self.life.actions.append(Abort(f"a step has not ended in {self._step_age:g} s. {cure}"))
 
     # Draining
 
@@ -246,14 +246,14 @@ class Core:
         self._announce()
 
     def _announce(self) -> None:
-        for link in self._clients.heard:
-            self.lives.tell(link, self.status(link))
+        for link in self._balancers.heard:
+            self.life.tell(link, self.status(link))
 
     def _change_role_if_drained(self) -> None:
-        if self.draining_to is None or self.draining_to == "exit" or self._clients.may_send:
+        if self.draining_to is None or self.draining_to == "exit" or self._balancers.may_send:
             return
         # A hold is the same in either role, and decode may be slow to pull just when it needs help.
         if all(each.state is State.HELD for each in self.roster.sequences.values()):
             self.scheduler.role, self.draining_to = self._roles[self.draining_to], None
-            self._clients.may_send.update(self._clients.heard)
+            self._balancers.may_send.update(self._balancers.heard)
             self._announce()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from common.messages import RoleName, Token
-from engine.scheduler.lives import Lives
+from engine.scheduler.lifecycle import Lifecycle
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.step import Kind, Samples
 from kvtransfer.pulls import Commit
@@ -20,8 +20,8 @@ class Plan(NamedTuple):
 class Role(ABC):
     name: RoleName
 
-    def __init__(self, lives: Lives) -> None:
-        self.lives, self.roster = lives, lives.roster
+    def __init__(self, life: Lifecycle) -> None:
+        self.life, self.roster = life, life.roster
 
     @abstractmethod
     def refusal(self, sequence: Sequence) -> str | None:

@@ -45,9 +45,9 @@ class Roster:
     def unstarted(self) -> list[Sequence]:
         return [*self._queues[State.COMPILING], *self.waiting, *self.pulling]
 
-    def besides(self, client: bytes) -> Others:
-        theirs = [each for each in self.sequences.values() if each.client != client]
-        waiting = sum(each.client != client for each in self.unstarted())
+    def besides(self, balancer: bytes) -> Others:
+        theirs = [each for each in self.sequences.values() if each.balancer != balancer]
+        waiting = sum(each.balancer != balancer for each in self.unstarted())
         tokens, backlog = sum(each.length for each in theirs), sum(each.backlog for each in theirs)
         return Others(waiting, len(theirs), tokens, backlog)
 

@@ -3,15 +3,15 @@
 from collections import defaultdict
 
 from common.messages import Score, Scored, Token, Tokens
-from engine.scheduler.lives import Lives
+from engine.scheduler.lifecycle import Lifecycle
 from engine.scheduler.role import Role, Work
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.step import Result, Step
 
 
 class Scheduler:
-    def __init__(self, lives: Lives, role: Role, runs_ahead: bool) -> None:
-        self.role, self._lives, self._roster, self._runs_ahead = role, lives, lives.roster, runs_ahead
+    def __init__(self, life: Lifecycle, role: Role, runs_ahead: bool) -> None:
+        self.role, self._life, self._roster, self._runs_ahead = (role, life, life.roster, runs_ahead)
         self.began: float | None = None  # the step under way
 
     def next_step(self, now: float) -> Step | None:
@@ -47,15 +47,15 @@ class Scheduler:
             if sequence.state is ended:
                 roster.free(sequence)
             elif samples and samples[0].error:
-                self._lives.fail(sequence, f"the grammar cannot go on: {samples[0].error}", "invalid_grammar")
+                self._life.fail(sequence, f"the grammar cannot go on: {samples[0].error}", "invalid_grammar")
             else:
-                tokens[sequence.client] += stepped(sequence, span.kind, samples, now)
+                tokens[sequence.balancer] += stepped(sequence, span.kind, samples, now)
         for link, batch in tokens.items():
             if batch:
-                self._lives.tell(link, Tokens(batch))
+                self._life.tell(link, Tokens(batch))
 
     def _plan(self, now: float) -> Work:
-        self._lives.follow_pulls(self._lives.fetches.begin(now))
+        self._life.follow_pulls(self._life.fetches.begin(now))
         return self.role.plan(now)
 
     def _plan_ahead(self, now: float) -> None:
@@ -75,4 +75,4 @@ class Scheduler:
         start, sequence.to_score = sequence.to_score.start, sequence.to_score[len(scores) :]
         if sequence.choices:  # else it was cancelled during the step
             first, *others = sequence.choices
-            self._lives.tell(sequence.client, Scored(first, sequence.attempt, start, scores, others))
+            self._life.tell(sequence.balancer, Scored(first, sequence.attempt, start, scores, others))

@@ -38,7 +38,7 @@ class Origin(Enum):
 
     COMPUTE = auto()
     PREFIX_FETCH = auto()  # another worker's cache
-    HANDOFF = auto()  # a hold, which brings its next token too
+    PULL = auto()  # a hold, which brings its next token too
 
 
 class Destination(Enum):
@@ -58,16 +58,16 @@ def sequence_key(fingerprint: str, request: str, attempt: int) -> str:
 
 
 class Sequence:
-    def __init__(self, submit: Submit, prompt: Prompt, client: bytes, fingerprint: str) -> None:
+    def __init__(self, submit: Submit, prompt: Prompt, balancer: bytes, fingerprint: str) -> None:
         job, pulls = submit.job, isinstance(submit.task, Decode)
         # Whose it is
         self.key = sequence_key(fingerprint, job.id, submit.attempt)
-        self.job, self.attempt, self.client = job, submit.attempt, client
+        self.job, self.attempt, self.balancer = job, submit.attempt, balancer
         self.choices = submit.requests  # those that are not cancelled
         self.width = max(self.choices.values()) + 1  # first tokens to sample
         # Its life
         self.state = State.COMPILING if job.grammar else State.WAITING
-        self.origin = Origin.HANDOFF if pulls else Origin.COMPUTE
+        self.origin = Origin.PULL if pulls else Origin.COMPUTE
         self.destination = Destination.HANDOFF if isinstance(submit.task, Prefill) else Destination.STAY
         self.patient_until: float | None = None  # while it may wait for pages that are on their way here
         # Its tokens
@@ -106,7 +106,7 @@ class Sequence:
 
     @property
     def needs_pull(self) -> bool:
-        return self.origin is Origin.HANDOFF
+        return self.origin is Origin.PULL
 
     @property
     def backlog(self) -> int:

@@ -14,7 +14,7 @@ from common.grammar import Grammars
 from common.host import network
 from common.http.server import serve_http
 from common.links import Listener
-from common.messages import Card, Peer, RoleName, WorkerInfo
+from common.messages import Greeting, Peer, RoleName, WorkerInfo
 from common.settings import WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry.metrics import Metrics
@@ -87,7 +87,9 @@ class Leader:
             Listener(self._control, Incoming, settings.cluster_secret),
             Telemetry(core, info.peer.id, info.paths, self._metrics, self._tracer),
         )
-        self._routes.publish(Card(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text)
+        self._routes.publish(
+            Greeting(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text
+        )
         registered = asyncio.Event()
         self._routes.is_ready = lambda: (
             core.draining_to != "exit" and (registered.is_set() or not settings.etcd)

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from common.http.bearer import bears, worker_key
 from common.http.server import SHUTDOWN_S
-from common.messages import Card
+from common.messages import Greeting
 from common.telemetry.metrics import Metrics
 from common.tokenizer import TextFiles
 
@@ -35,15 +35,15 @@ class Routes:
             return JSONResponse({"status": "ready"}) if self.is_ready() else _not_ready()
 
         @self.app.get("/info")
-        async def card(http: Request) -> Response:
-            return await self._once_loaded("card", http)
+        async def greeting(http: Request) -> Response:
+            return await self._once_loaded("greeting", http)
 
         @self.app.get("/tokenizer")
         async def tokenizer(http: Request) -> Response:
             return await self._once_loaded("text", http)
 
-    def publish(self, card: Card, text: TextFiles) -> None:
-        self._published = {"card": msgspec.json.encode(card), "text": msgspec.json.encode(text)}
+    def publish(self, greeting: Greeting, text: TextFiles) -> None:
+        self._published = {"greeting": msgspec.json.encode(greeting), "text": msgspec.json.encode(text)}
         self._loaded.set()
 
     async def _once_loaded(self, name: str, http: Request) -> Response:

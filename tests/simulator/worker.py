@@ -69,7 +69,7 @@ class Node(Process, VirtualWorker):
         """Each page has one owner, and only pages that have one are on offer."""
         owners, fetches = (
             {*self.roster.sequences.values(), *self.roster.step, *self.roster.ahead},
-            self.core.lives.fetches,
+            self.core.life.fetches,
         )
         owned = [page for sequence in owners for page in sequence.pages]
         owned += [page for pages in fetches.outgoing.values() for page in pages]
@@ -85,17 +85,17 @@ class Node(Process, VirtualWorker):
         self._unchecked = False
 
     def leftovers(self):
-        core, lives, pages = self.core, self.core.lives, self.pool.counts()
+        core, life, pages = self.core, self.core.life, self.pool.counts()
         found = {
             "sequences": list(self.roster.sequences),
             "pages in use": pages.in_use,
             "pages in quarantine": pages.quarantined,
             "pages on offer": sum(self.memory.exposed),
-            "holds": len(lives.holds),
-            "pulls": [name for name in lives.sources if lives.pulls.uses(name)],
+            "holds": len(life.holds),
+            "pulls": [name for name in life.sources if life.pulls.uses(name)],
             "open spans": len(self._traced),
             "a drain": core.draining_to,
-            "prefix fetches": [*lives.fetches.outgoing, *lives.fetches.incoming, *lives.fetches.planned],
+            "prefix fetches": [*life.fetches.outgoing, *life.fetches.incoming, *life.fetches.planned],
             "prompts": len(core.intake.shared),
             "expected pages": len(self.roster._expected),
         }
@@ -192,7 +192,7 @@ class Node(Process, VirtualWorker):
         end.send(ask.message)
 
     def reply(self, link, message):
-        served = self.core.lives.fetches.outgoing
+        served = self.core.life.fetches.outgoing
         if isinstance(message, Closed):
             self.clock.seen["unbroken hold" if message.unbroken else "broken hold"] += 1
         elif message.hold in served:

@@ -17,7 +17,7 @@ from common.messages import (
 )
 from decode.role import DecodeRole
 from engine.scheduler.actions import Abort, Tell
-from engine.scheduler.clients import CLIENT_SILENCE_S
+from engine.scheduler.balancers import BALANCER_SILENCE_S
 from engine.scheduler.core import TICK_S, Core
 from engine.scheduler.sequence import State
 from engine.scheduler.step import Kind, Result, Sample
@@ -171,9 +171,7 @@ def test_pages_of_an_unfinished_read_stay_in_quarantine_until_it_ends():
     world = World(prefill=[8], decode=[8])
     quarantine_for_good(world, 2)
     assert (
-        world["d0"].pool.counts().quarantined
-        == world["d0"].core.lives.pulls.stuck_pages(world.clock.now)
-        == 2
+        world["d0"].pool.counts().quarantined == world["d0"].core.life.pulls.stuck_pages(world.clock.now) == 2
     )
 
     # Another request runs in the rest of the pool while the late bytes land.
@@ -202,10 +200,10 @@ def test_pages_reused_under_a_pull_are_not_committed():
     request = world.submit(range(15), 5)
     world.wait(LIMITS.lease / 2)
     # The source's clock runs ahead, so that only its confirmation can tell decode that the lease has ended.
-    prefill.core.lives.holds.tick, tick = lambda now: tick(now + LIMITS.lease), prefill.core.lives.holds.tick
+    prefill.core.life.holds.tick, tick = (lambda now: tick(now + LIMITS.lease), prefill.core.life.holds.tick)
     world.harm("lease ends")
     world.run(until=lambda: not prefill.roster.sequences)
-    prefill.core.lives.holds.tick = tick
+    prefill.core.life.holds.tick = tick
     other = world.submit(range(20, 36), 1)
     world.run(until=lambda: other.ending)
     world.wire.thaw()
@@ -241,9 +239,9 @@ def test_small_pools_never_deadlock():
 def test_the_work_of_a_silent_load_balancer_is_dropped():
     core = World()["d0"].core
     core.receive(b"lb", Submit(Job("r", [1, 2, 3], 9), 0), 0)
-    core.tick(CLIENT_SILENCE_S - 1)
+    core.tick(BALANCER_SILENCE_S - 1)
     assert core.status().waiting == 1
-    core.tick(CLIENT_SILENCE_S + 1)
+    core.tick(BALANCER_SILENCE_S + 1)
     assert core.status().waiting == 0
     assert told(core) == [Failed]
 
@@ -284,10 +282,10 @@ def test_a_stream_that_is_being_recomputed_migrates_only_with_its_last_chunk():
     core.receive(b"lb", Migrate("r", 0), 0)
     assert [span.kind for span in core.scheduler.next_step(0).spans] == [Kind.CHUNK]
     end_step(core)
-    assert (told(core), len(core.lives.holds)) == ([Admitted], 0)
+    assert (told(core), len(core.life.holds)) == ([Admitted], 0)
     assert [span.kind for span in core.scheduler.next_step(0).spans] == [Kind.HANDOFF]
     end_step(core, 7)
-    assert (told(core), len(core.lives.holds)) == ([Migrating, Tokens], 1)
+    assert (told(core), len(core.life.holds)) == ([Migrating, Tokens], 1)
 
 
 def test_a_stream_that_stops_keeps_its_pages_for_a_step_and_the_others_stay_ahead():

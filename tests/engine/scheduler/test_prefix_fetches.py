@@ -3,7 +3,7 @@
 import pytest
 
 from common.cache_key import short_name
-from engine.scheduler import clients
+from engine.scheduler import balancers
 from engine.scheduler.core import PATIENCE_S
 from kvtransfer.holds import Reply
 from kvtransfer.protocol import ClaimPrefix, Closed, Offer
@@ -100,7 +100,7 @@ def test_a_worker_serves_nothing_in_the_name_of_one_that_had_its_address():
 
 
 def test_a_new_load_balancer_rebuilds_the_index(monkeypatch):
-    monkeypatch.setattr(clients, "NAMES_AT_ONCE", 2)
+    monkeypatch.setattr(balancers, "NAMES_AT_ONCE", 2)
     world, prompt = after_one_turn()
     world.add_balancer()
     world.wait(1)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from common.messages import Admitted, Failed, Fault, FromWorker, Token, WorkerInfo
 from engine.scheduler.actions import Action, Tell
-from engine.scheduler.clients import Clients
+from engine.scheduler.balancers import Balancers
 from engine.scheduler.prefix_fetches import PrefixFetches
 from engine.scheduler.roster import Capacity, Roster
 from engine.scheduler.sequence import Sequence, State
@@ -26,7 +26,7 @@ from kvtransfer.pulls import (
 )
 
 
-class Lives:
+class Lifecycle:
     """It is all of a worker's state, so that a role has none and can be swapped for the other."""
 
     def __init__(self, info: WorkerInfo, limits: Limits) -> None:
@@ -35,7 +35,7 @@ class Lives:
             info.pool_tokens // page, page, info.max_tokens, info.chunk_size, info.max_running
         )
         self.roster = Roster(capacity, self.actions)
-        self.clients, self.sources = Clients(self.roster.pool), Sources()
+        self.balancers, self.sources = Balancers(self.roster.pool), Sources()
         self.holds, self.pulls = Holds(limits), Pulls(limits)
         self.fetches = PrefixFetches(info.peer.id, self.roster, self.holds, self.pulls)
 
@@ -46,7 +46,7 @@ class Lives:
 
     def tell_admitted(self, sequence: Sequence) -> None:
         for request in sequence.choices:
-            self.tell(sequence.client, Admitted(request, sequence.attempt, sequence.computed))
+            self.tell(sequence.balancer, Admitted(request, sequence.attempt, sequence.computed))
 
     def tokens_of(self, sequence: Sequence, samples: Samples) -> list[Token]:
         """One for each choice that is still wanted."""
@@ -66,7 +66,7 @@ class Lives:
             self.tell(link, Failed(request, attempt, reason, fault))
 
     def publish_cache(self) -> None:
-        self.actions += self.clients.publish()
+        self.actions += self.balancers.publish()
 
     # The source's side of a handoff, from prefill or in a migration
 
@@ -93,7 +93,7 @@ class Lives:
 
     def fail(self, sequence: Sequence, reason: str, fault: Fault | None = None) -> None:
         self.end(sequence, "its grammar failed" if fault else reason)  # the reason may quote it
-        self.refuse(sequence.client, sequence.choices, sequence.attempt, reason, fault)
+        self.refuse(sequence.balancer, sequence.choices, sequence.attempt, reason, fault)
 
     # What the handoff's two state machines ask for
 

@@ -5,11 +5,11 @@ from common.messages import CacheChanges, Pace, Ping, RoleName, ToWorker
 from engine.cache.pool import PagePool
 from engine.scheduler.actions import Tell
 
-CLIENT_SILENCE_S = 10.0
+BALANCER_SILENCE_S = 10.0
 NAMES_AT_ONCE = 1 << 14  # so that a large pool's pages do not hold up a load balancer's streams
 
 
-class Clients:
+class Balancers:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self.heard: dict[bytes, float] = {}  # when, last
@@ -48,7 +48,7 @@ class Clients:
             each.pop(link, None)
 
     def silent(self, now: float) -> list[bytes]:
-        return [link for link, heard in self.heard.items() if now - heard > CLIENT_SILENCE_S]
+        return [link for link, heard in self.heard.items() if now - heard > BALANCER_SILENCE_S]
 
     def publish(self) -> list[Tell]:
         """What the cache has gained and lost since the last time."""

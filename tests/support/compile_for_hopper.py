@@ -1,4 +1,4 @@
-"""Compiles, for an H100 and with no GPU, exactly the kernels that steps would launch. Prints JSON.
+"""Compiles, for an H100 and with no GPU, each code path of the kernels that steps would launch. Prints JSON.
 
 It runs as a program of its own, since the other tests have Triton's interpreter switched on.
 """
@@ -32,17 +32,17 @@ SMOLLM = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 
 RANK_OF_8 = {"num_attention_heads": 16, "moe_intermediate_size": 256, "first_k_dense_replace": 0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4096}
 # The config, the dtype, the cache's dtype, --quantization, and whether it is deterministic.
+# Only the first launch on a path is compiled, so the widest model, the likeliest to spill, comes first.
 MODELS = {
+    "deepseek-v3-bfloat16": (DEEPSEEK_V3 | RANK_OF_8, torch.bfloat16, torch.bfloat16, None),
     "llama-8b-bfloat16": (LLAMA_8B, torch.bfloat16, torch.bfloat16, None),
     "deterministic-bfloat16": (LLAMA_8B, torch.bfloat16, torch.bfloat16, None, True),
     "smollm-int8-float32": (LLAMA_8B | SMOLLM, torch.float32, torch.float32, "int8"),
     "qwen3-30b-float16": (QWEN3_30B_A3B | WINDOW, torch.float16, FP8, None),
-    "deepseek-v3-bfloat16": (DEEPSEEK_V3 | RANK_OF_8, torch.bfloat16, torch.bfloat16, None),
 }
-SIZES = ("OUTPUTS", "INPUTS")
 WARM_UP = [[2048], [1]]
 LATER = [[1] * 16, [1, 1, 1, 7], [1, 16], [5, 1, 9], [1] * 70, [2], [1601]]
-compiled, sizes = {}, {}
+variants, compiled = set(), {}
 
 
 class EmptyWeights(SeededWeights):
@@ -59,15 +59,35 @@ class EmptyWeights(SeededWeights):
         return Matrix(values, torch.empty(rows, -(-columns // 128), device=META), 128)
 
 
+def path_of(name, args, options):
+    """What chooses a launch's branches and tiles. Other sizes only repeat a compilation."""
+    dtypes = [getattr(each, "dtype", None) for each in args]
+    match name:
+        case "attend":
+            return *dtypes[:2], *(options[key] for key in ("PARTITIONED", "TAIL", "WINDOW", "BLOCK_ROWS"))
+        case "matmul":
+            # An expert's second product is a plain one with the first one's routing.
+            return *dtypes[:2], options["GATED"], options["BLOCK_ROWS"]
+        case "rotate_and_cache":
+            return dtypes[1], options["TAIL"]
+    return options.get("ADD")
+
+
+def note_variant(key, fn, **_):
+    """Triton calls this for each variant that it would compile, and True stops it."""
+    variants.add((fn.name, key))
+    return True
+
+
 def compile_only(kernel, grid):
     def launch(*args, **options):
-        # Each takes seconds, so of the GEMMs that differ only in their sizes, the first stands for all.
-        ours = [options.get(name) for name in SIZES]
-        rest = [value for name, value in options.items() if name not in SIZES]
-        if sizes.setdefault((kernel, *rest, *(getattr(each, "dtype", None) for each in args)), ours) != ours:
-            return
-        binary = kernel.run(*args, grid=grid, warmup=True, **options)
-        compiled[binary.hash] = binary
+        triton.knobs.runtime.jit_cache_hook = note_variant
+        kernel.run(*args, grid=grid, warmup=True, **options)
+        if (path := (kernel.__name__, path_of(kernel.__name__, args, options))) not in compiled:
+            triton.knobs.runtime.jit_cache_hook = None
+            binary = kernel.run(*args, grid=grid, warmup=True, **options)
+            compiled[path] = describe(binary) | {"float32": args[0].dtype == torch.float32}
+            kernel.device_caches.clear()  # or the next model's launches of it would go unnoted
 
     return launch
 
@@ -114,21 +134,18 @@ def main():
         )
     )
     triton.JITFunction.__getitem__ = compile_only
-    report = {}
+    triton.runtime.cache.triton_key = str  # the cache is new, and this would hash all of Triton's library
+    models = {}
     for name in MODELS:
         model = load(*MODELS[name])
-        compiled.clear()
-        sizes.clear()
+        variants.clear()
         for counts in WARM_UP:
             step(*model, counts)
-        warm = len(compiled)
+        warm = set(variants)
         for counts in LATER:
             step(*model, counts)
-        report[name] = {
-            "kernels": [describe(each) for each in compiled.values()],
-            "late": len(compiled) - warm,
-        }
-    print(json.dumps(report))
+        models[name] = {"launched": [name for name, _ in variants], "late": list(variants - warm)}
+    print(json.dumps({"models": models, "compiled": list(compiled.values())}))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Makes Triton's interpreter fit to test with."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -8,6 +10,7 @@ from triton.runtime import interpreter
 from engine.kernels.triton import kernel_set
 
 TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
+_patch_lang, _patched_for = interpreter._patch_lang, set()
 
 
 def prepare(monkeypatch, programs=12):
@@ -15,6 +18,18 @@ def prepare(monkeypatch, programs=12):
     monkeypatch.setattr(kernel_set, "BUSY_PROGRAMS", programs)
     # Its own rounding to FP8 loses the carry into the exponent, so that 1.97 becomes 1. A GPU's does not.
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
+    # It checks each sum of integers for overflow, at ten times the sum's cost, and then drops the verdict.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter, "_patch_lang", _patch_once)
+
+
+def _patch_once(function):
+    """Triton would swap its whole language for the interpreted one again at each call within a kernel."""
+    if function.__module__ not in _patched_for:
+        _patched_for.add(function.__module__)
+        _patch_lang(function)
+    return interpreter._LangPatchScope()
 
 
 def _convert(items, source, target, rounding):

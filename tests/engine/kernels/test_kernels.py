@@ -20,12 +20,10 @@ ORACLE = TorchKernels()
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 TOLERANCE = {F32: 2e-5, BF16: 2e-2, F16: 3e-3}
 CPU_CASES = [(name, dtype) for name in cpu.usable_instruction_sets() for dtype in (F32, BF16)]
-CASES = [
-    *CPU_CASES,
-    ("interpreter", F32),
-    ("interpreter", F16),  # the interpreter cannot multiply bfloat16 matrices
-    *(pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (F32, BF16, F16)),
-]
+GPU_CASES = [pytest.param(("cuda", dtype), marks=pytest.mark.gpu) for dtype in (F32, BF16, F16)]
+NATIVE = [*CPU_CASES, *GPU_CASES]
+# The interpreter cannot multiply bfloat16 matrices. It is slow, so costly tests give it fewer cases.
+INTERPRETED_32, INTERPRETED_16 = ("interpreter", F32), ("interpreter", F16)
 
 
 class Subject:
@@ -65,7 +63,11 @@ def case_id(case):
     return f"{case[0]}-{str(case[1]).removeprefix('torch.')}"
 
 
-@pytest.fixture(params=CASES, ids=case_id)
+def only_on(*cases):
+    return pytest.mark.parametrize("subject", cases, indirect=True, ids=case_id)
+
+
+@pytest.fixture(params=[*NATIVE, INTERPRETED_32, INTERPRETED_16], ids=case_id)
 def subject(request, monkeypatch):
     if request.param[0] == "interpreter":
         interpreter.prepare(monkeypatch)
@@ -92,6 +94,7 @@ def test_linear(on_cpu, rows, outputs, inputs):
     assert torch.equal(on_cpu.kernels.linear(x, packed, on_cpu.dtype), wide.to(on_cpu.dtype))
 
 
+@only_on(*NATIVE, INTERPRETED_16)
 @pytest.mark.parametrize("kind", [None, "int8", "fp8", 128, 32, 6])
 @pytest.mark.parametrize(("rows", "shape"), [(1, (70, 300)), (139, (130, 198)), (5, (3, 20, 38))])
 def test_linear_in_8_bits_and_with_a_matrix_for_each_head(subject, rows, shape, kind):
@@ -103,6 +106,7 @@ def test_linear_in_8_bits_and_with_a_matrix_for_each_head(subject, rows, shape, 
     subject.check(ORACLE.linear(x, weight, subject.dtype), expected)
 
 
+@only_on(*NATIVE, INTERPRETED_16)
 @pytest.mark.parametrize(
     ("tokens", "experts", "count", "kind"),
     [(1, 12, 3, None), (9, 5, 2, "int8"), (7, 3, 1, 32), (140, 3, 2, "fp8")],
@@ -209,21 +213,39 @@ def check_attention(subject, shape, step):
     subject.check(pool, expected_pool)
 
 
+@only_on(*NATIVE)
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("step", ["decode", "mixed"])
+@pytest.mark.parametrize("step", STEPS)
 def test_attention(subject, shape, step):
     check_attention(subject, SHAPES[shape], STEPS[step])
 
 
-# In float32 the blocks are small, and a long prompt would take the interpreter very many.
-@pytest.mark.parametrize(
-    "subject", [case for case in CASES if case != ("interpreter", F32)], indirect=True, ids=case_id
-)
+@only_on(INTERPRETED_32)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_attention_over_whole_prompts(subject, shape):
-    check_attention(subject, SHAPES[shape], STEPS["prefill"])
+def test_interpreted_attention_in_small_blocks(subject, shape):
+    """In float32 a block has 32 rows and 16 keys, so a few tokens cross both edges."""
+    heads, kv_heads, *_, window, _, _ = SHAPES[shape]
+    chunk = min(17, 32 // (heads // kv_heads) + 1)
+    step = [(0, 1), (window + 32, 1), (window + 15, chunk), (5, 1), (0, 2)]
+    check_attention(subject, SHAPES[shape], step)
 
 
+@only_on(INTERPRETED_16)
+@pytest.mark.parametrize(
+    ("shape", "step"),
+    [
+        (SHAPES["llama"], [(70, 1), (63, 33)]),
+        (Shape(2, 1, 32, 16, window=37), [(0, 66)]),
+        (SHAPES["fp8"], [(220, 1), (220, 3)]),
+        (SHAPES["latent"], [(70, 1), (63, 3)]),
+    ],
+    ids=["llama", "window", "fp8", "latent"],
+)
+def test_interpreted_attention_in_large_blocks(subject, shape, step):
+    check_attention(subject, shape, step)
+
+
+@only_on(*NATIVE, INTERPRETED_16)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_latent_attention_at_deepseeks_width(subject, fp8):
     check_attention(subject, Shape(40, 1, 576, 16, tail=64, fp8=fp8), [(33, 1), (15, 2)])
@@ -243,16 +265,18 @@ def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(subject):
     assert torch.equal(ours.float(), values.clamp(-448, 448).to(FP8).float())
 
 
+@only_on(*NATIVE, INTERPRETED_16)
 def test_attention_over_a_long_context_with_sharp_scores(subject, monkeypatch):
-    monkeypatch.undo()  # so that it is cut into the most parts
+    monkeypatch.setattr(kernel_set, "BUSY_PROGRAMS", kernel_set.MAX_PARTITIONS)  # for the most partitions
     qkv, angles, pool, batch = scene(subject, Shape(2, 1, 64, 16), [(4200, 1)])
     expected = ORACLE.attention(qkv.clone(), angles, pool.clone(), 0, batch, 0.5, 0)
     ours = subject.kernels.attention(qkv, angles, pool, 0, batch, 0.5, 0)
     subject.check(ours, expected, 4 * TOLERANCE[subject.dtype])
 
 
+@only_on(*NATIVE, INTERPRETED_16)
 def test_attention_reaches_pages_past_32_bits(subject):
-    shape, step = Shape(2, 1, 64, 16), [(20, 1), (3, 20)]
+    shape, step = Shape(2, 1, 64, 16), [(20, 1), (13, 5)]
     qkv, angles, small, batch = scene(subject, shape, step)
     expected = ORACLE.attention(qkv.clone(), angles, small.clone(), 1, batch, 0.1, 0)
     far = 2**31 // small[0].numel() + 1

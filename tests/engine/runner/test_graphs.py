@@ -32,7 +32,8 @@ def test_padded_steps_give_transformers_logits_and_touch_no_other_page(tiny, dev
     texts = [rng.choices(range(500), k=48) for _ in range(5)]
     pages = [[3 * index + 1, 3 * index + 2, 3 * index + 3] for index in range(5)]
     done = [15, 1, 31, 40, 7]
-    runner.logits([span(texts[index], 0, done[index], pages[index]) for index in range(5)])
+    prefiller = Runner(make_runner(tiny, "torch", device=device).model, eager.pool)
+    prefiller.logits([span(texts[index], 0, done[index], pages[index]) for index in range(5)])
 
     for batch in ([0, 1, 2, 3, 4], [4, 2, 0], [3]):
         step = [span(texts[index], done[index], done[index] + 1, pages[index]) for index in batch]
@@ -63,7 +64,8 @@ def test_experts_latents_and_fp8_weights_run_in_a_padded_step(tmp_path, device):
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_the_deterministic_set_gives_the_same_bits_in_any_chunks_and_company(tmp_path, device):
-    folder, tokens = save_model(tmp_path, "mistral", num_hidden_layers=1), list(range(24))
+    folder = save_model(tmp_path, "mistral", num_hidden_layers=1, num_key_value_heads=1)
+    tokens = list(range(24))
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     runner = make_runner(folder, TritonKernels(deterministic=True), dtype, device)
     [whole] = in_chunks(runner, tokens, [24], range(2))

@@ -79,15 +79,15 @@ def test_threads_share_many_pages(name):
 def test_every_damage_gives_a_checksum_of_its_own(zeros):
     page = random_pool((2, 2, 2, 2, 8), torch.uint8) * (not zeros)
     pages = [page, page.flip(0), page.flip(1), page.flip(2), page.roll(1), torch.zeros_like(page)]
-    for at, change in itertools.product(range(page.numel()), range(1, 256)):
-        pages.append(page.clone())
-        pages[-1].view(-1)[at] ^= change
+    changes = torch.eye(page.numel(), dtype=torch.uint8) * torch.arange(1, 256).byte().view(-1, 1, 1)
+    pages += page ^ changes.view(-1, *page.shape)
     # Two flips of one bit cancel in a plain sum or XOR, and those of a top bit in any linear sum.
     for pair in map(list, itertools.combinations(range(page.numel() // 8), 2)):
         pages.append(page.clone())
         pages[-1].view(-1, 8)[pair] = page.view(-1, 8)[pair[::-1]]
-        for bit in range(64):
-            pages.append(page.clone())
-            pages[-1].view(-1, 8)[pair, bit // 8] ^= 1 << bit % 8
-    sums = checksums("torch", torch.stack(pages), range(len(pages))).sum(1)
-    assert len(sums.unique()) == len({each.numpy().tobytes() for each in pages})
+        flips = torch.zeros(64, page.numel() // 8, dtype=torch.int64)
+        flips[:, pair] = 1 << torch.arange(64)[:, None]
+        pages += page ^ flips.view(torch.uint8).view(-1, *page.shape)
+    pool = torch.stack(pages)
+    sums = checksums("torch", pool, range(len(pool))).sum(1)
+    assert len(sums.unique()) == len(set(map(bytes, pool.numpy()))) > 255 * page.numel()

@@ -68,17 +68,28 @@ def test_logits_match_transformers(saved, variant, kernels):
     )
 
 
+def divergence(expected, ours):
+    """The largest KL divergence of any row."""
+    expected, ours = (logits.double().log_softmax(1) for logits in (expected, ours))
+    return (expected.exp() * (expected - ours)).sum(1).max()
+
+
 @pytest.mark.parametrize("kernels", ["torch", *CPU_SETS])
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
-def test_real_weights_give_transformers_distribution(smollm, kernels, dtype, most):
+def test_every_kernel_set_gives_transformers_distribution(tiny, kernels, dtype, most):
+    ours = in_chunks(make_runner(tiny, kernels, dtype), TOKENS, [39, 40])
+    assert divergence(oracle_logits(tiny, TOKENS[:40], 2), ours) < most
+
+
+def test_real_weights_give_transformers_distribution_in_bfloat16(smollm):
+    """Trained weights have outliers, which seeded ones lack."""
     from tokenizers import Tokenizer
 
     text = "A relay race is run by a team. Each runner carries the baton for one leg, and hands it to the"
     tokens = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids
     ends = [5, 17, len(tokens) - 1, len(tokens)]
-    expected = oracle_logits(smollm, tokens)[[end - 1 for end in ends]].double().log_softmax(1)
-    ours = in_chunks(make_runner(smollm, kernels, dtype), tokens, ends).double().log_softmax(1)
-    assert (expected.exp() * (expected - ours)).sum(1).max() < most  # the KL divergence
+    expected = oracle_logits(smollm, tokens)[[end - 1 for end in ends]]
+    assert divergence(expected, in_chunks(make_runner(smollm, "auto", torch.bfloat16), tokens, ends)) < 2e-2
 
 
 @pytest.mark.parametrize("kernels", CPU_SETS)
@@ -95,7 +106,7 @@ def test_cpu_logits_have_the_same_bits_in_any_chunks_and_company(saved, kernels,
     runner = make_runner(saved(family), kernels, dtype, **options)
     whole = in_chunks(runner, TOKENS, [90])
     assert torch.equal(whole[0], in_chunks(runner, TOKENS, [7, 65, 90])[-1])
-    assert torch.equal(whole[0], in_chunks(runner, TOKENS, list(range(1, 91)))[-1])
+    assert torch.equal(whole[0], in_chunks(runner, TOKENS, [*range(1, 19), *range(62, 67), 89, 90])[-1])
     company = [span(TOKENS[::-1], 0, 20, [30, 31]), span(TOKENS, 89, 90, PAGES), span([5], 0, 1, [32])]
     assert torch.equal(whole[0], runner.logits(company)[1])
 

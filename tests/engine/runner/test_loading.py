@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import os
 import shutil
 import subprocess
 import sys
@@ -134,13 +136,25 @@ def test_an_fp8_cache_halves_the_pool(tiny):
     assert wide == 2 * narrow
 
 
+def save_zeros(shapes, path):
+    """As a sparse file, which takes no time to write."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + end)
+
+
 def test_a_rank_loads_in_little_more_memory_than_its_share(tmp_path):
     sizes = {"hidden_size": 768, "intermediate_size": 1024, "num_hidden_layers": 8}
     config = json.loads((save_model(tmp_path, "mixtral") / "config.json").read_text()) | sizes
     (tmp_path / "config.json").write_text(json.dumps(config))
     config = read_config(tmp_path)
     shapes = {config.stored_name(name): shape for name, shape in weight_shapes(config).items()}
-    save_file({name: torch.ones(shape) for name, shape in shapes.items()}, tmp_path / "model.safetensors")
+    save_zeros(shapes, tmp_path / "model.safetensors")
     command = [sys.executable, "-m", "tests.support.peak_memory", tmp_path]
     share, peak = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[3]).split())
     assert share < 0.51 * (tmp_path / "model.safetensors").stat().st_size

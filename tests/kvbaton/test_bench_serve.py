@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,8 @@ from common import hub
 from common.errors import UserError
 from kvbaton.cli.commands import COMMANDS
 from kvbaton.cli.main import build_parser
-from tests.support.processes import KVBATON, Server, free_port
+from tests.support.forked import ForkedServer, run_forked
+from tests.support.processes import free_port
 
 KEY = "the-key"
 TINY = {
@@ -37,7 +37,7 @@ def url(smollm, tmp_path_factory):
             shutil.copyfile(smollm / name, folder / name)
     (folder / "config.json").write_text(json.dumps(hub.read_json(smollm / "config.json") | TINY))
     model = "--model", folder, "--load-format=dummy", "--served-model-name=tiny", "--kv-cache-tokens=8192"
-    with Server("up", "--prefill=0", "--threads=1", "--api-key", KEY, *model) as server:
+    with ForkedServer("up", "--prefill=0", "--threads=1", "--api-key", KEY, *model) as server:
         yield server.ready().url
 
 
@@ -58,7 +58,7 @@ def counts(run):
 def test_lengths_are_exact_and_no_run_finds_another_in_the_cache(url):
     line = f"--url {url}/v1 --api-key {KEY} --requests 4 --input-tokens 40 600 --output-tokens 5 --json"
     loads = "--concurrency", "1", "3", "--rate", "50"
-    printed = subprocess.check_output([*KVBATON, "bench", "serve", *line.split(), *loads], text=True)
+    printed = run_forked("bench", "serve", *line.split(), *loads).stdout
     report = json.loads(printed)
     assert (report["version"], report["model"], report["goodput"]) == (1, "tiny", None)
     assert [(run["concurrency"], run["rate"]) for run in report["runs"]] == [(1, None), (3, None), (None, 50)]

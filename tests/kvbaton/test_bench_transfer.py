@@ -9,6 +9,7 @@ from kvbaton.bench.flags import byte_count
 from kvtransfer import Transport
 from kvtransfer.bench.reader import Case, Reader, local_source
 from kvtransfer.bench.session import Side
+from tests.support.forked import run_forked
 from tests.support.processes import KVBATON, free_port
 
 BENCH = [*KVBATON, "bench", "transfer"]
@@ -17,7 +18,7 @@ LIMITS = {"tcp": "plain socket", "shm": "memcpy", "mooncake": "plain socket", "n
 
 
 def bench(*flags):
-    return subprocess.run([*BENCH, *map(str, flags)], capture_output=True, text=True, timeout=120)
+    return run_forked("bench", "transfer", *flags)
 
 
 def results_of(run):
@@ -44,7 +45,7 @@ def test_json_has_each_case_with_its_path_and_limit(backend):
 
 @pytest.mark.gpu
 def test_gpu_memory_on_every_backend_that_loads():
-    run = bench("--device", "cuda", "--json", *SMALL)
+    run = subprocess.run([*BENCH, "--device", "cuda", "--json", *SMALL], capture_output=True, text=True)
     assert {(row["device"], row["verified"]) for row in results_of(run)} == {("cuda", True)}
     assert not json.loads(run.stdout)["left_out"].keys() & {"tcp", "shm"}
 

@@ -1,21 +1,17 @@
 import resource
-import subprocess
 
 import pytest
 
 from kvbaton.cli import doctor
 from kvtransfer import hardware
-from tests.support.processes import KVBATON, free_port
+from tests.support.forked import run_forked
+from tests.support.processes import free_port
 from tests.support.sysfs import SWITCH_A, add_card
 
 
 def test_this_machine_with_one_etcd_up_and_one_down(etcd):
     closed = f"http://127.0.0.1:{free_port()}"
-    result = subprocess.run(
-        [*KVBATON, "doctor", "--etcd", etcd.url, closed.replace("//", "//me:hunter2@")],
-        capture_output=True,
-        text=True,
-    )
+    result = run_forked("doctor", "--etcd", etcd.url, closed.replace("//", "//me:hunter2@"))
     for subject in (
         "processor",
         "cpu-",

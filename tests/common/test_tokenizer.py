@@ -77,8 +77,8 @@ def test_whatever_lies_over_tokenizer_json_gives_transformers_ids(tmp_path, sett
         (None, "qwen2"),
     ],
 )
-def test_text_is_cut_as_tokenizer_json_says_whatever_class_is_named(tmp_path, smollm, named, family):
-    source = (smollm / "tokenizer.json").read_text()
+def test_text_is_cut_as_tokenizer_json_says_whatever_class_is_named(tmp_path, talker, named, family):
+    source = (talker / "tokenizer.json").read_text()
     ours = Text(
         read_text_files(save(tmp_path, {"tokenizer_class": named}, {"tokenizer.json": source}, family))
     )

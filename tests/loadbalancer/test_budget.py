@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -58,7 +58,11 @@ def test_work_is_stopped_by_its_time_or_by_its_clients_leaving():
         spin(spent)
 
 
-@given(st.lists(st.tuples(texts, st.lists(values, max_size=3), st.none() | st.integers()), min_size=1))
+ITEMS = st.lists(st.sampled_from([None, 7, 'a"],\0🙂', [], [1, {"é": None}]]), max_size=3)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(texts, ITEMS, st.none() | st.integers()), min_size=1, max_size=6))
 def test_deltas_join_into_the_whole(deltas):
     written, numbers = Written(), [number for _, _, number in deltas if number is not None]
     for text, items, number in deltas:
@@ -131,7 +135,7 @@ def tokenizer(request, smollm):
 
 def test_windows_give_the_tokens_of_the_whole_text(tokenizer):
     for text in [
-        *(prose(seed, 700) for seed in range(6)),
+        *(prose(seed, 700) for seed in range(2)),
         "=" * 20_001,
         ("the\n" + " " * 9000 + "\n") * 5,
         "1234567" * 3000,

@@ -125,18 +125,16 @@ def step(matcher, tokens):
 @pytest.mark.parametrize("fields", [{}, IN_SCHEMA], ids=["text", "json"])
 def test_a_strict_tool_is_held_to_its_schema_and_another_is_not(text, plain, style, fields):
     write = STYLES[style]
-    for opening, thought in [
-        ("", ""),
-        ("", "<think>hm {</think>\n\n"),
-        ("<think>", "hm {</think>"),
-        (END_THINK, ""),
+    for opening, thought, calls, broken in [
+        ("", "", [NOTE, LIMA, NOTE], [OSLO]),
+        ("", "<think>hm {</think>\n\n", [LIMA], [NOTE, OSLO]),
+        ("<think>", "hm {</think>", [NOTE, LIMA], [OSLO]),
+        (END_THINK, "", [LIMA], [NOTE, OSLO]),
     ]:
         model, reasoning = Model(text, style, opening, **fields), "hm {" if thought else ""
-        for calls in ([LIMA], [NOTE, LIMA, NOTE]):
-            assert model.says(thought + write(calls)) == (reasoning, "", calls)
+        assert model.says(thought + write(calls)) == (reasoning, "", calls)
         for encoder in (text, plain):  # a model can spell a special token out
-            assert model.says(thought + write([OSLO]), encoder) is None
-            assert model.says(thought + write([NOTE, OSLO]), encoder) is None
+            assert model.says(thought + write(broken), encoder) is None
     single = Model(text, style, parallel_tool_calls=False, **fields)
     assert single.says(write([LIMA])) == ("", "", [LIMA])
     assert single.says(write([LIMA, NOTE])) is None

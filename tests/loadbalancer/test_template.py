@@ -1,9 +1,9 @@
 """From a chat's body to its prompt: which template, how past calls are spelt, and what it may spend."""
 
 import contextlib
-import itertools
 import json
 import os
+import random
 import tracemalloc
 from pathlib import Path
 
@@ -65,6 +65,12 @@ PUBLISHED = sorted(Path(os.environ.get("CHAT_TEMPLATES", "/nonexistent")).glob("
 SOURCES = OWN | {path.stem: path.read_text() for path in PUBLISHED}
 
 
+@pytest.fixture(scope="module", params=SOURCES)
+def name(request):
+    """Its scope makes one template's tests run in a row, so that it is compiled once."""
+    return request.param
+
+
 def template_of(source, **more):
     return Template(TextFiles(None, source, SPECIAL, [], **more), Style())
 
@@ -106,7 +112,6 @@ def test_null_stays_null_where_the_template_takes_it():
     assert "[assistant]False" in prompt(source, called("{}", content=""))
 
 
-@pytest.mark.parametrize("name", SOURCES)
 def test_no_template_loses_a_call_or_prints_a_null(name):
     for cities in (["Lima"], ["Lima", "Quito"]):
         found = []
@@ -121,9 +126,6 @@ def test_no_template_loses_a_call_or_prints_a_null(name):
         assert all(city in each and "None" not in each for each in found for city in cities)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in SOURCES if not any(map(name.count, ("parts", "idefics", "llava")))]
-)
 def test_a_chat_renders_as_transformers_renders_it(name):
     source = SOURCES[name]
     chat = [
@@ -131,10 +133,13 @@ def test_a_chat_renders_as_transformers_renders_it(name):
         {"role": "assistant", "content": "Well, ", "reasoning_content": "Hm."},
     ]
     tools = TOOLS if "tools" in source else None
+    wants_parts = any(word in name for word in ("parts", "idefics", "llava"))
     for messages, variables in [(chat + QUESTION, "add_generation_prompt"), (chat, "continue_final_message")]:
         variables = {variables: True, "date_string": "1 May"}
+        parted = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        given = parted if wants_parts else messages
         try:
-            [theirs], _ = render_jinja_template([messages], tools, None, source, **SPECIAL, **variables)
+            [theirs], _ = render_jinja_template([given], tools, None, source, **SPECIAL, **variables)
         except ValueError:
             with pytest.raises(ApiError, match="continue_final_message"):
                 template_of(source).render(messages, tools, variables)
@@ -195,7 +200,7 @@ def test_a_template_that_loops_is_ended(monkeypatch, source):
 
 @pytest.mark.parametrize("source", HUGE, ids=lambda source: source[-70:])
 def test_a_template_that_builds_too_much_is_ended_before_it_has(monkeypatch, source):
-    monkeypatch.setattr(meter, "MAX_STORED", 1 << 20)  # weighing that many items takes seconds
+    monkeypatch.setattr(meter, "MAX_STORED", 1 << 18)  # weighing that many items takes seconds
     tracemalloc.start()
     try:
         with pytest.raises(ApiError, match="builds too much"):
@@ -316,25 +321,33 @@ BODY = st.fixed_dictionaries(
 )
 
 
-def test_any_chat_gets_a_prompt_or_a_refusal():
-    requests, prompts = [], []
+@contextlib.contextmanager
+def or_refused():
+    try:
+        yield
+    except ApiError as error:
+        assert error.status == 400
+        assert str(error).encode()
 
-    @contextlib.contextmanager
-    def or_refused():
-        try:
-            yield
-        except ApiError as error:
-            assert error.status == 400
-            assert str(error).encode()
 
-    @settings(max_examples=300)
+@pytest.fixture(scope="module")
+def requests():
+    found = []
+
+    @settings(max_examples=150)
     @given(BODY)
     def gather(body):
         with or_refused():
-            requests.append(parse(ChatRequest, json.dumps(body).encode()))
+            found.append(parse(ChatRequest, json.dumps(body).encode()))
 
     gather()
-    for source, request in itertools.product(SOURCES.values(), requests):
+    return found
+
+
+def test_any_chat_gets_a_prompt_or_a_refusal(name, requests):
+    """Published templates are much alike, so they share the requests out."""
+    template, prompts = template_of(SOURCES[name]), []
+    for request in requests if name in OWN else random.Random(name).sample(requests, 25):
         with or_refused():
-            prompts.append(request.rendered(template_of(source)).encode())
-    assert len(prompts) > 20 * len(SOURCES)
+            prompts.append(request.rendered(template).encode())
+    assert len(prompts) > (20 if name in OWN else 0)

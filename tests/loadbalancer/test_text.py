@@ -20,8 +20,8 @@ CHAT = [{"role": "user", "content": "Grüße {{ 1 + 1 }} 🙂"}, {"role": "assis
 
 
 @pytest.fixture(scope="module")
-def text(smollm):
-    return Text(read_text_files(smollm))
+def text(talker):
+    return Text(read_text_files(talker))
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +49,8 @@ def streamed(text, tokens, before=()):
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-def test_prompts_are_transformers_tokens(smollm, text):
-    theirs = AutoTokenizer.from_pretrained(smollm)
+def test_prompts_are_transformers_tokens(talker, text):
+    theirs = AutoTokenizer.from_pretrained(talker)
     assert (
         encode_chat(text, CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     )
@@ -151,7 +151,7 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
 
 def test_the_load_balancer_never_loads_torch_or_the_engine(text):
     code = f"""
-import msgspec, sys, kvbaton.cli, kvbaton.status, loadbalancer.app
+import msgspec, sys, kvbaton.cli.main, kvbaton.launch.status, loadbalancer.http.app
 from common.tokenizer import TextFiles
 from loadbalancer.text.tokenizer import Text
 from loadbalancer.text.template import Style, Template

@@ -16,7 +16,7 @@ def fork(life: Lifecycle, parent: Sequence, sampled: list[int]) -> None:
         if not parent.finish(sampled[index])
     ]
     children = [each for each in children if roster.sequences.get(each.key, parent) is parent]
-    running = children[: roster.capacity.max_running - len(roster.running) - len(roster.pulling) + 1]
+    running = children[: roster.info.max_running - len(roster.running) - len(roster.pulling) + 1]
     pages = parent.pages[: roster.pages_for(parent.computed)]
     roster.pool.share(pages.tolist(), len(running))
     # A child's first step copies the partial page, so nobody writes to it.

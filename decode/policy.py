@@ -13,7 +13,7 @@ def plan(roster: Roster, pace: Pace | None) -> Plan:
     work = {each: 1 for each in roster.running if each.length - each.computed == 1}
     if len(work) < len(roster.running):
         prompts = [each for each in roster.running if each not in work]
-        budget = roster.capacity.chunk_size
+        budget = roster.info.chunk_size
         if work and pace:
             step = pace.costs.of_streams(len(work), sum(each.length for each in work))
             context = max(min(each.length, each.computed + budget) for each in prompts)
@@ -22,12 +22,12 @@ def plan(roster: Roster, pace: Pace | None) -> Plan:
             if budget:
                 work[sequence] = min(sequence.pending, budget)
                 budget -= work[sequence]
-    return Plan(admitted, work)
+    return admitted, work
 
 
 def _make_room(roster: Roster) -> None:
     """When pages run out the newest stream gives way, so the oldest always finishes."""
-    page = roster.capacity.page_size
+    page = roster.page_size
     for sequence in [each for each in roster.running if each.length > len(each.pages) * page]:
         while sequence in roster.running and not roster.grow(sequence):
             roster.preempt(next(reversed(roster.running)))
@@ -39,10 +39,10 @@ def _admit(roster: Roster) -> list[Sequence]:
     if not roster.waiting:
         return admitted
     backlog = sum(sequence.pending for sequence in roster.running if sequence.pending > 1)
-    while (active := len(roster.running) + len(roster.pulling)) < roster.capacity.max_running and (
+    while (active := len(roster.running) + len(roster.pulling)) < roster.info.max_running and (
         sequence := roster.next_waiting()
     ):
-        if not sequence.needs_pull and backlog >= roster.capacity.chunk_size:
+        if not sequence.needs_pull and backlog >= roster.info.chunk_size:
             break
         # Room for its first token, and a page more for each stream that is here already.
         if not roster.admit(sequence, sequence.length + 1, spare=active):

@@ -15,7 +15,7 @@ class DecodeRole(Role):
     def refusal(self, sequence: Sequence) -> str | None:
         if sequence.destination is Destination.HANDOFF:
             return "a decode worker does not hand off"
-        tokens, most = len(sequence.job.prompt) + sequence.job.max_tokens, self.roster.capacity.max_tokens
+        tokens, most = len(sequence.job.prompt) + sequence.job.max_tokens, self.roster.info.max_tokens
         return f"{tokens} tokens do not fit in this worker's {most}" if tokens > most else None
 
     def claim(self, sequence: Sequence, source: str, now: float) -> None:

@@ -1,14 +1,14 @@
 """Which prompts a step prefills: in order of arrival, a chunk at a time."""
 
-from engine.scheduler.role import Plan
+from engine.scheduler.role import Plan, Work
 from engine.scheduler.roster import Roster
 
 
 def plan(roster: Roster) -> Plan:
-    admitted, work = Plan([], {})
-    started, budget = iter(list(roster.running)), roster.capacity.chunk_size
+    admitted, work = [], Work()
+    started, budget = iter(list(roster.running)), roster.info.chunk_size
     # A prompt is admitted only when a step has room for it: by then its forerunners' pages may be hits.
-    while budget and len(work) < roster.capacity.max_running:
+    while budget and len(work) < roster.info.max_running:
         sequence = next(started, None)
         if sequence is None:
             sequence = roster.next_waiting()
@@ -18,4 +18,4 @@ def plan(roster: Roster) -> Plan:
             admitted.append(sequence)
         work[sequence] = min(sequence.pending, budget)
         budget -= work[sequence]
-    return Plan(admitted, work)
+    return admitted, work

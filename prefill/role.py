@@ -13,7 +13,7 @@ class PrefillRole(Role):
     def refusal(self, sequence: Sequence) -> str | None:
         if sequence.needs_pull or not (sequence.destination is Destination.HANDOFF or sequence.ends_next):
             return "a prefill worker samples only one token"
-        if sequence.length > (most := self.roster.capacity.max_tokens):
+        if sequence.length > (most := self.roster.info.max_tokens):
             return f"{sequence.length} tokens do not fit in this worker's {most}"
         return None
 

@@ -28,7 +28,6 @@ from engine.models.layers import kv_scales
 from engine.parallel.group import ALONE, Meeting
 from engine.runner.graphs import CudaRecorder, DecodeGraphs
 from engine.runner.runner import Runner, pool_buffer, view_pool
-from engine.scheduler.roster import Capacity
 from kvtransfer import Buffer
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 class Loaded(NamedTuple):
     runner: Runner
     buffer: Buffer  # the pool, as transports see it
-    capacity: Capacity
+    chunk_size: int
     layout: KVLayout  # of all ranks together
     max_model_len: int
     fingerprint: Fingerprint
@@ -87,7 +86,6 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     pages = group.least(pool_pages(settings, ours, memory, context))
     chunk = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
     longest = min(context, pages * layout.page_size)
-    capacity = Capacity(pages, layout.page_size, longest, chunk, settings.max_running_requests)
     if longest < context:
         log.warning(
             "the KV pool holds %d tokens, so requests cannot use the whole context of %d", longest, context
@@ -102,7 +100,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     model = Decoder(loader, scales)
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
     buffer = pool_buffer(pool_bytes, device, shared=shared)
-    runner = _runner(model, view_pool(buffer, ours, kv_dtype), capacity)
+    runner = _runner(model, view_pool(buffer, ours, kv_dtype), settings.max_running_requests, longest, chunk)
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     kv = KVFingerprint(
@@ -117,17 +115,17 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
     fingerprint, arithmetic = Fingerprint(kv, text.fingerprint()), f"{kernels.name} on {hardware}"
-    return Loaded(runner, buffer, capacity, layout, context, fingerprint, text, arithmetic)
+    return Loaded(runner, buffer, chunk, layout, context, fingerprint, text, arithmetic)
 
 
-def _runner(model: Decoder, pool: torch.Tensor, capacity: Capacity) -> Runner:
+def _runner(model: Decoder, pool: torch.Tensor, max_running: int, max_tokens: int, chunk_size: int) -> Runner:
     graphs = None
     if model.kernels.name == "triton":
         log.info("compiling kernels and capturing graphs")
-        graphs = DecodeGraphs(model, pool, capacity.max_running, capacity.max_tokens, CudaRecorder())
+        graphs = DecodeGraphs(model, pool, max_running, max_tokens, CudaRecorder())
     runner = Runner(model, pool, graphs)
     # On a GPU the largest step also shows now, and not under load, that its working memory fits.
-    runner.warm_up(*(capacity.chunk_size, capacity.max_running) if pool.is_cuda else (CPU_WARM_UP_TOKENS, 1))
+    runner.warm_up(*(chunk_size, max_running) if pool.is_cuda else (CPU_WARM_UP_TOKENS, 1))
     return runner
 
 

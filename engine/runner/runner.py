@@ -1,7 +1,7 @@
 """Runs one step on the device."""
 
 from array import array
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has seque
 class Forward(NamedTuple):
     logits: Tensor  # for each span that draws
     scores: dict[int, list[Score]]  # by a span's place in the step
-    finished: dict[int, "array[int]"]  # pages, likewise
+    finished: list["array[int]"]  # each span's pages that nothing writes to afterwards
     checksums: Tensor
 
 
@@ -68,13 +68,13 @@ class Runner:
             self._begun = self.forward(ahead, self._drawn)
         if done:
             done.synchronize()  # even with no token to wait for: transports ignore stream order
-        samples = map(Sample, tokens.tolist(), chosen.scores, chosen.errors)
-        sums = (each % MODULUS for each in checksums.tolist())
-        summed = {at: [(page, next(sums)) for page in pages] for at, pages in finished.items()}
-        return [
-            Result([*islice(samples, len(span.draws))], scored.get(at, ()), summed.get(at, ()))
-            for at, span in enumerate(spans)
-        ]
+        samples, results = list(map(Sample, tokens.tolist(), chosen.scores, chosen.errors)), []
+        sums, drawn = (each % MODULUS for each in checksums.tolist()), 0
+        for at, span in enumerate(spans):
+            summed = [(page, next(sums)) for page in finished[at]] if finished[at] else ()
+            result = samples[drawn : (drawn := drawn + len(span.draws))], scored.get(at, ()), summed
+            results.append(tuple.__new__(Result, result))  # in a third of its constructor's time
+        return results
 
     def _choose(self, logits: Tensor, spans: list[Span]) -> Chosen:
         draws = [draw for span in spans for draw in span.draws]
@@ -91,12 +91,8 @@ class Runner:
     def forward(self, spans: list[Span], drawn: Tensor | None = None) -> Forward:
         """It is all that a rank other than the first does. `drawn` has the last step's tokens."""
         computed = self._compute(spans, drawn)
-        finished = {
-            at: pages for at, span in enumerate(spans) if (pages := span.finished_pages(self._page_size))
-        }
-        return Forward(
-            *computed, finished, self.checksums([page for each in finished.values() for page in each])
-        )
+        finished = [span.finished_pages(self._page_size) for span in spans]
+        return Forward(*computed, finished, self.checksums([page for each in finished for page in each]))
 
     def checksums(self, pages: list[int]) -> Tensor:
         """On a GPU they are queued behind this step's writes, and before those of the step ahead."""

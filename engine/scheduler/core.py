@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from common import messages
 from common.messages import DrainGoal, Status, Submit, ToWorker, WorkerInfo
-from engine.scheduler.actions import Abort, Action, Compile, Retire, Tell
+from engine.scheduler.actions import Abort, Action, Compile, Retire
 from engine.scheduler.intake import Intake, MakePrompt
 from engine.scheduler.lifecycle import Lifecycle
 from engine.scheduler.prompt import Prompt
@@ -47,7 +47,7 @@ class Core:
         self.intake = Intake(info, make_prompt)
         self.draining_to: DrainGoal | None = None
         self.failing = frozenset[str]()  # sources, as load balancers were last told
-        self._page_bytes = info.kv_bytes_per_token * self.roster.capacity.page_size
+        self._page_bytes = info.kv_bytes_per_token * self.roster.page_size
         self._watchdog_s, self._watched, self._step_age = watchdog_s, self.scheduler.began, 0.0
 
     @property
@@ -61,10 +61,8 @@ class Core:
 
     def drained(self) -> bool:
         """Whether the process may exit."""
-        balancers = self._balancers
-        return self.draining_to == "exit" and not (
-            balancers.may_send or balancers.using or self.roster.sequences
-        )
+        needed = self._balancers.may_send or self._balancers.using or self.roster.sequences
+        return self.draining_to == "exit" and not needed
 
     def status(self, link: bytes = b"") -> Status:
         roster = self.roster
@@ -81,14 +79,12 @@ class Core:
         life = self.life
         match message:
             case messages.Describe():
-                life.actions.append(Tell(link, messages.Description(replace(life.info, role=self.role.name))))
+                life.tell(link, messages.Description(replace(life.info, role=self.role.name)))
             case ClaimPrefix():
                 life.follow_holds(life.fetches.serve(link, message, now))
             case Claim() | Release():
-                if isinstance(message, Release):  # it is a peer's word
-                    self.counters.kv_bytes_sent += (
-                        min(message.pulled, self.roster.pool.total) * self._page_bytes
-                    )
+                pulled = message.pulled if isinstance(message, Release) else 0  # it is a peer's word
+                self.counters.kv_bytes_sent += min(pulled, self.roster.pool.total) * self._page_bytes
                 life.follow_holds(life.holds.receive(link, message, now))
             case _:
                 self._balancers.hear(link, message, self.role.name, now)
@@ -183,6 +179,8 @@ class Core:
         self.life.sources[source].broke = True
 
     def balancer_lost(self, link: bytes) -> None:
+        if link not in self._balancers.heard:  # each message that it was owed reports it again
+            return
         self._balancers.forget(link)
         if self.intake.shared.pop(link, None):
             self.life.tell(link, messages.PromptsDropped())
@@ -219,15 +217,14 @@ class Core:
 
     def _do_without(self, stuck: int) -> None:
         """Those pages may never come back, and all the queue would wait behind a sequence that needs them."""
-        pages, page_size = self.roster.capacity[:2]
+        pages, page_size = self.roster.pool.total, self.roster.page_size
         for sequence in [each for each in self.roster.waiting if each.length >= (pages - stuck) * page_size]:
             self.life.fail(sequence, "it does not fit beside the pages that are stuck in quarantine")
         if stuck > MAX_STUCK_SHARE * pages and self.draining_to != "exit":
             self.drain()
             cause = "reads that never ended have most of the KV pool in quarantine."
-            self.life.actions.append(
-                Retire(f"{cause} Restart this worker, and check the network to its peers.")
-            )
+            cure = "Restart this worker, and check the network to its peers."
+            self.life.actions.append(Retire(f"{cause} {cure}"))
 
     def _watch_step(self) -> None:
         """It counts ticks, so that a pause of the whole process is not blamed on the step."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from common.messages import Admitted, Failed, Fault, FromWorker, Token, WorkerInfo
+from common.messages import Admitted, Description, Failed, Fault, FromWorker, Token, WorkerInfo
 from engine.scheduler.actions import Action, Tell
 from engine.scheduler.balancers import Balancers
 from engine.scheduler.prefix_fetches import PrefixFetches
-from engine.scheduler.roster import Capacity, Roster
+from engine.scheduler.roster import Roster
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.sources import Sources
 from engine.scheduler.step import Samples
@@ -30,18 +30,15 @@ class Lifecycle:
     """It is all of a worker's state, so that a role has none and can be swapped for the other."""
 
     def __init__(self, info: WorkerInfo, limits: Limits) -> None:
-        self.info, self.actions, page = info, list[Action](), info.fingerprint.kv.page_size
-        capacity = Capacity(
-            info.pool_tokens // page, page, info.max_tokens, info.chunk_size, info.max_running
-        )
-        self.roster = Roster(capacity, self.actions)
+        self.info, self.actions = info, list[Action]()
+        self.roster = Roster(info, self.actions)
         self.balancers, self.sources = Balancers(self.roster.pool), Sources()
         self.holds, self.pulls = Holds(limits), Pulls(limits)
         self.fetches = PrefixFetches(info.peer.id, self.roster, self.holds, self.pulls)
 
     # What load balancers hear
 
-    def tell(self, link: bytes, message: FromWorker) -> None:
+    def tell(self, link: bytes, message: FromWorker | Description) -> None:
         self.actions.append(Tell(link, message))
 
     def tell_admitted(self, sequence: Sequence) -> None:

@@ -67,7 +67,7 @@ class PrefixFetches:
         for index in range(first, first + arrived):
             pool.name(pages[index], sequence.page_name(index))
         pool.release(pages)
-        self._roster.counters.prompt_tokens_borrowed += arrived * self._roster.capacity.page_size
+        self._roster.counters.prompt_tokens_borrowed += arrived * self._roster.page_size
         del self._hold_of[sequence]
         self._roster.stop_expecting(sequence)
         sequence.origin = Origin.COMPUTE
@@ -79,7 +79,7 @@ class PrefixFetches:
         return self._pulls.give_up(hold, "it is no longer wanted") if hold else []
 
     def _begin(self, sequence: Sequence, source: str, now: float) -> list[PullAction]:
-        roster, wanted = self._roster, sequence.reusable // self._roster.capacity.page_size
+        roster, wanted = self._roster, sequence.reusable // self._roster.page_size
         hits = roster.hits(sequence)
         lacking = wanted - len(hits)
         if lacking <= 0 or (pages := roster.pool.reserve(hits, lacking, len(roster.running))) is None:

@@ -1,7 +1,6 @@
 """What prefill/ and decode/ supply: a policy, and their half of a request's life."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 from common.messages import RoleName, Token
 from engine.scheduler.lifecycle import Lifecycle
@@ -10,11 +9,7 @@ from engine.scheduler.step import Kind, Samples
 from kvtransfer.pulls import Commit
 
 Work = dict[Sequence, int]  # how many tokens of each a step computes
-
-
-class Plan(NamedTuple):
-    admitted: list[Sequence]  # that have just been given their pages
-    work: Work
+Plan = tuple[list[Sequence], Work]  # with those that have just been given their pages
 
 
 class Role(ABC):

@@ -2,9 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from common.messages import Counters, Others
+from common.messages import Counters, Others, WorkerInfo
 from engine.cache.pool import PagePool
 from engine.scheduler.actions import Action, Entered
 from engine.scheduler.sequence import TRANSITIONS, UNCACHED, Origin, Sequence, State
@@ -13,18 +12,10 @@ from engine.scheduler.step import Span
 SHORT_ANSWER_SHARE = 0.125
 
 
-class Capacity(NamedTuple):
-    pages: int
-    page_size: int
-    max_tokens: int  # in one sequence
-    chunk_size: int  # prompt tokens in one step
-    max_running: int
-
-
 class Roster:
-    def __init__(self, capacity: Capacity, actions: list[Action]) -> None:
-        self.capacity, self._actions = capacity, actions
-        self.counters, self.pool = Counters(), PagePool(capacity.pages)
+    def __init__(self, info: WorkerInfo, actions: list[Action]) -> None:
+        self.info, self.page_size, self._actions = info, info.fingerprint.kv.page_size, actions
+        self.counters, self.pool = Counters(), PagePool(info.pool_tokens // self.page_size)
         self.sequences: dict[str, Sequence] = {}
         # Ordered sets, oldest first. A plain dict is quicker to walk, but slow to take from the front.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -40,7 +31,7 @@ class Roster:
         self._bringing: dict[Sequence, bytes] = {}
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.capacity.page_size)
+        return -(-tokens // self.page_size)
 
     def unstarted(self) -> list[Sequence]:
         return [*self._queues[State.COMPILING], *self.waiting, *self.pulling]
@@ -72,7 +63,7 @@ class Roster:
         self.free(sequence)
 
     def hits(self, sequence: Sequence) -> list[int]:
-        return self.pool.find(map(sequence.page_name, range(sequence.reusable // self.capacity.page_size)))
+        return self.pool.find(map(sequence.page_name, range(sequence.reusable // self.page_size)))
 
     def next_waiting(self) -> Sequence | None:
         """The oldest, but for those whose pages are on their way into the cache."""
@@ -105,7 +96,7 @@ class Roster:
         if pages is None:
             return False
         sequence.pages.extend(pages)
-        sequence.named, sequence.computed = len(hits), len(hits) * self.capacity.page_size
+        sequence.named, sequence.computed = len(hits), len(hits) * self.page_size
         self.counters.prompt_tokens_cached += min(sequence.computed, len(sequence.job.prompt))
         if sequence.needs_pull:
             self.enter(sequence, State.PULLING)
@@ -129,7 +120,7 @@ class Roster:
 
     def grow(self, sequence: Sequence) -> bool:
         """Makes room for its newest token."""
-        if sequence.length <= len(sequence.pages) * self.capacity.page_size:
+        if sequence.length <= len(sequence.pages) * self.page_size:
             return True
         pages = self.pool.reserve([], 1)
         sequence.pages.extend(pages or [])
@@ -137,7 +128,7 @@ class Roster:
 
     def grow_ahead(self) -> bool:
         """Makes room for every newest token, and for those that the step is drawing. All or nothing."""
-        page = self.capacity.page_size
+        page = self.page_size
         full = [
             each
             for each in self.running
@@ -153,7 +144,7 @@ class Roster:
         sequence.computed = computed
         if sequence.copy_from is not None:
             self._release_shared_page(sequence)
-        while sequence.named < computed // self.capacity.page_size:
+        while sequence.named < computed // self.page_size:
             if self.caches(sequence):
                 self.pool.name(sequence.pages[sequence.named], sequence.page_name(sequence.named))
             sequence.named += 1
@@ -195,7 +186,7 @@ class Roster:
         )
 
     def _first_lacking(self, sequence: Sequence, hits: int) -> bytes | None:
-        return sequence.page_name(hits) if hits < sequence.reusable // self.capacity.page_size else None
+        return sequence.page_name(hits) if hits < sequence.reusable // self.page_size else None
 
     def _release_shared_page(self, sequence: Sequence) -> None:
         if sequence.copy_from is not None:

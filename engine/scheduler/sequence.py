@@ -152,12 +152,9 @@ class Sequence:
             kind = Kind.FIRST
         choices = () if kind is Kind.CHUNK else range(job.choice, job.choice + self.width)
         draws = [Draw(job.sampling, each, self.generated, job.top_scores, self.history) for each in choices]
-        first, stop = self.to_score.start, min(self.to_score.stop, end + 1)
-        scoring = (
-            Scoring(first - 1 - start, self.tokens(first, stop), job.top_scores or 0)
-            if first < stop
-            else None
-        )
+        first = self.to_score.start
+        scored = self.tokens(first, min(self.to_score.stop, end + 1)) if self.to_score else []
+        scoring = Scoring(first - 1 - start, scored, job.top_scores or 0) if scored else None
         return Span(kind, self.tokens(start, end), start, self.pages, draws, scoring, self.copy_from)
 
     def span_after(self, draw: int) -> Span:

@@ -64,13 +64,9 @@ class Shell:
     ) -> None:
         self._settings, self._core, self._ranks = settings, core, ranks
         self._control, self._telemetry, self._tasks = control, telemetry, Background()
+        secret = settings.cluster_secret
         self._sources = SourceLinks(
-            ranks.mover,
-            ranks.followers,
-            settings.cluster_secret,
-            self._tasks,
-            self._from_source,
-            core.source_lost,
+            ranks.mover, ranks.followers, secret, self._tasks, self._from_source, core.source_lost
         )
         self._cost_fit, self._changed, self._drained = CostFit(), asyncio.Event(), asyncio.Event()
         self._grammars = GrammarStore(
@@ -140,9 +136,7 @@ class Shell:
         reads, result = await self._sources.read(read)
         trace("read", started, pages=len(read.local))
         if connected and not isinstance(result, str):
-            self._cost_fit.pulled(
-                len(read.local) * self._core.roster.capacity.page_size, monotonic() - started
-            )
+            self._cost_fit.pulled(len(read.local) * self._core.roster.page_size, monotonic() - started)
         self._core.read_ended(read, result, monotonic())
         self._react()
         self._telemetry.carried(reads)

@@ -21,7 +21,7 @@ class Mover:
     def __init__(self, settings: WorkerSettings, shard: Shard, loaded: Loaded, host: str) -> None:
         self._shard, self._layout = shard, loaded.layout
         self._page_bytes = loaded.layout.per_rank(shard.size).page_bytes
-        self._holds = [0] * loaded.capacity.pages  # how many offer each page
+        self._holds = [0] * len(loaded.runner.pool)  # how many offer each page
         self._changed = threading.Condition()
         model, pool = loaded.runner.model, loaded.runner.pool
         # On one thread: a second team of them would take the cores from the steps.

@@ -49,30 +49,16 @@ class Probe(Message, frozen=True):
 class RankStep(Message, frozen=True):
     """Only rank 0 samples. The others need to know only where, to add their part of the logits."""
 
-    spans: list[tuple[Kind, list[int], int, bytes, Scoring | None, int | None]]
+    spans: list[tuple[Kind, list[int], int, bytes, int, Scoring | None, int | None]]
 
     @classmethod
     def of(cls, spans: list[Span]) -> Self:
-        return cls(
-            [
-                (each.kind, each.tokens, each.start, each.pages.tobytes(), each.scoring, each.copy_from)
-                for each in spans
-            ]
-        )
+        return cls([(*span[:3], span.pages.tobytes(), len(span.draws), *span[5:]) for span in spans])
 
     def unpack(self) -> list[Span]:
-        draws = [Draw(Sampling(), 0, 0)]
         return [
-            Span(
-                kind,
-                tokens,
-                start,
-                array("i", pages),
-                [] if kind is Kind.CHUNK else draws,
-                scoring,
-                copy_from,
-            )
-            for kind, tokens, start, pages, scoring, copy_from in self.spans
+            Span(kind, tokens, start, array("i", pages), [Draw(Sampling(), 0, 0)] * draws, scoring, copy_from)
+            for kind, tokens, start, pages, draws, scoring, copy_from in self.spans
         ]
 
 

@@ -73,7 +73,7 @@ class TimedWorker(VirtualWorker):
         )
 
     def read(self, read: Read) -> None:
-        now, tokens = self.clock.now, len(read.local) * self._roster.capacity.page_size
+        now, tokens = self.clock.now, len(read.local) * self._roster.page_size
         self._wire_free = max(self._wire_free, now) + tokens * self.costs.pulled_token
         self._around.pulled_by_second[int(now)] += tokens
         self.clock.after(self._wire_free + self.costs.pull - now, self.read_ended, read, [read.checksums])

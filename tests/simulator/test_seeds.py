@@ -26,7 +26,7 @@ STATES = [
     "prompt kept by decode", "paced prompt", "role change",
     "step ahead", "step past a stream's end",
     "flipped bit", "checksum failure", "read cut short", "broken path", "failing pair", "flush",
-    "prompt sent once",
+    "prompt sent once", "no link to be had",
     "ending stop", "ending length", "ending cancelled", "ending orphaned", "ending 429",
     *(f"state {each.name}" for each in State),
 ]  # fmt: skip

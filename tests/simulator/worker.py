@@ -135,6 +135,10 @@ class Node(Process, VirtualWorker):
         self.core.compiled(sequence, None, None)
         self.react()
 
+    def _ask_failed(self, ask):
+        self.core.ask_failed(ask, "out of descriptors", self.clock.now)
+        self.react()
+
     def _run_out_of_time(self):
         self.world.harm("drain timeout", self.name)
         self.exit("out of time")
@@ -185,6 +189,10 @@ class Node(Process, VirtualWorker):
     def ask(self, ask):
         """ZeroMQ redials by itself, and reaches whichever worker has the address now."""
         end = self._source_ends.get(ask.source)
+        if not end and self.clock.rng.random() < self.world.conditions.bad_reads / 4:
+            self.world.harm("no link to be had", self.name)
+            self.after(0, self._ask_failed, ask)
+            return
         if not (end and end.open):
             if not (listener := self.world[self._addresses[ask.source]]).alive:
                 return

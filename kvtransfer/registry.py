@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 GROUP = "kvtransfer.backends"
 # Best first: each one's factory in kvtransfer.backends, and whether it can use an RDMA card.
 BUILT_IN = {
-    "shm": ("shm:open_shm", False),
+    "shm": ("shm:ShmBackend", False),
     "mooncake": ("mooncake:MooncakeBackend", True),
     "nixl": ("nixl:NixlBackend", True),
     "tcp": ("tcp:TcpBackend", False),
@@ -83,9 +83,8 @@ def open_backends(
     could_use_rdma = choice == "auto" and options.cards and any(name not in unasked for name in RDMA)
     if (expect_rdma or choice in RDMA or could_use_rdma) and not any(map(is_rdma, paths)):
         causes = [failures.pop(name) for name in RDMA if name in failures] if options.cards else [NO_CARD]
-        log.warning(
-            "using %s, not RDMA: %s", " and ".join(paths), " ".join(causes) or "that backend was chosen"
-        )
+        cause = " ".join(causes) or "that backend was chosen"
+        log.warning("using %s, not RDMA: %s", " and ".join(paths), cause)
     for failure in failures.values():
         log.info("left out %s", failure)
     return backends

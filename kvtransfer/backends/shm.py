@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from kvtransfer import cuda, hardware
-from kvtransfer.backend import Backend, Options, Piece, TransferError, Unavailable
+from kvtransfer.backend import Options, Piece, TransferError, Unavailable
 from kvtransfer.buffers import Buffer, HostBuffer, memory_file
 
 
@@ -30,30 +30,31 @@ class Address(msgspec.Struct):
         raise TransferError("the peer has gone, or /proc hides it")
 
 
-def _address(descriptor: int, handle: bytes = b"", offset: int = 0) -> bytes:
-    file = f"/proc/{os.getpid()}/fd/{descriptor}"
-    return msgspec.msgpack.encode(Address(file, os.readlink(file), handle, offset))
+class ShmBackend:
+    def __init__(self, buffer: Buffer, options: Options) -> None:
+        if not (neighbourhood := hardware.neighbourhood()):
+            raise Unavailable("it needs Linux. Use tcp.")
+        self._buffer, handle, offset = buffer, b"", 0
+        if buffer.gpu is not None:
+            self.path, self.network = CudaMapping.path, f"cuda {neighbourhood}"
+            try:
+                cuda.use(buffer.gpu)
+                handle, offset = cuda.export(buffer.address)
+            except TransferError as error:
+                raise Unavailable(f"{error}. CUDA IPC needs torch's expandable_segments to be off.") from None
+            self._descriptor = memory_file(f"kvtransfer-{options.instance}")
+        elif isinstance(buffer, HostBuffer) and buffer.descriptor is not None:
+            self.path, self.network = Mapping.path, f"host {neighbourhood}"
+            self._descriptor = os.dup(buffer.descriptor)
+        else:
+            raise Unavailable("this buffer is private memory. Make it with shared_buffer().")
+        file = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        self.address = msgspec.msgpack.encode(Address(file, os.readlink(file), handle, offset))
 
-
-def open_shm(buffer: Buffer, options: Options) -> Backend:
-    if not hardware.neighbourhood():
-        raise Unavailable("it needs Linux. Use tcp.")
-    if buffer.gpu is not None:
-        return CudaIpc(buffer, buffer.gpu, options)
-    if not isinstance(buffer, HostBuffer) or buffer.descriptor is None:
-        raise Unavailable("this buffer is private memory. Make it with shared_buffer().")
-    return SharedMemory(buffer, buffer.descriptor)
-
-
-class SharedMemory:
-    path = "shm"
-
-    def __init__(self, buffer: Buffer, descriptor: int) -> None:
-        self._buffer, self._descriptor = buffer, os.dup(descriptor)
-        self.network, self.address = f"host {hardware.neighbourhood()}", _address(self._descriptor)
-
-    def connect(self, address: bytes) -> "Mapping":
-        return Mapping(msgspec.msgpack.decode(address, type=Address), self._buffer)
+    def connect(self, address: bytes) -> "Mapping | CudaMapping":
+        peer, buffer = msgspec.msgpack.decode(address, type=Address), self._buffer
+        peer.check()
+        return Mapping(peer, buffer) if buffer.gpu is None else CudaMapping(peer, buffer, buffer.gpu)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -64,7 +65,6 @@ class Mapping:
 
     def __init__(self, peer: Address, buffer: Buffer) -> None:
         self._peer, self._buffer = peer, buffer
-        peer.check()
         try:
             with open(peer.file, "rb") as file:
                 peer.check(f"/proc/self/fd/{file.fileno()}")
@@ -82,35 +82,11 @@ class Mapping:
         del self._theirs
 
 
-class CudaIpc:
-    path = "shm/cuda-ipc"
-
-    def __init__(self, buffer: Buffer, gpu: int, options: Options) -> None:
-        self._buffer, self._gpu = buffer, gpu
-        try:
-            cuda.use(gpu)
-            handle, offset = cuda.export(buffer.address)
-        except TransferError as error:
-            raise Unavailable(f"{error}. CUDA IPC needs torch's expandable_segments to be off.") from None
-        self._descriptor = memory_file(f"kvtransfer-{options.instance}")
-        self.network, self.address = (
-            f"cuda {hardware.neighbourhood()}",
-            _address(self._descriptor, handle, offset),
-        )
-
-    def connect(self, address: bytes) -> "CudaMapping":
-        return CudaMapping(msgspec.msgpack.decode(address, type=Address), self._buffer, self._gpu)
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-
 class CudaMapping:
-    path = CudaIpc.path
+    path = "shm/cuda-ipc"
 
     def __init__(self, peer: Address, buffer: Buffer, gpu: int) -> None:
         self._peer, self._buffer, self._gpu = peer, buffer, gpu
-        peer.check()
         cuda.use(gpu)
         self._base = cuda.attach(peer.handle)
 

@@ -65,23 +65,21 @@ def choose_cards(wanted: str | None, gpu_bus_id: str | None) -> list[Card]:
         return usable
     if wanted:
         names = wanted.replace(",", " ").split()
-        if missing := [
-            name for name in names if not any(name in (card.device, card.name) for card in usable)
-        ]:
+        known = {name for card in usable for name in (card.device, card.name)}
+        if missing := [name for name in names if name not in known]:
             found = ", ".join(card.name for card in usable)
             raise Unavailable(f"RDMA device {missing[0]} is absent or down. Choose from: {found}.")
         return [card for card in usable if card.device in names or card.name in names]
     gpu = ROOT / "sys/bus/pci/devices" / str(gpu_bus_id)
-    nearness = {
-        card: _nearness(gpu, ROOT / "sys/class/infiniband" / card.device / "device") for card in usable
-    }
+    nearness = {card: _nearness(gpu, card) for card in usable}
     return [card for card in usable if nearness[card] == max(nearness.values())]
 
 
-def _nearness(first: Path, second: Path) -> tuple[int, bool]:
-    """How far down the PCI tree two devices share a path, and then whether they share a socket."""
-    shared = Path(os.path.commonpath([first.resolve(), second.resolve()]))
-    return len(shared.parts), read_text(first / "numa_node") == read_text(second / "numa_node")
+def _nearness(gpu: Path, card: Card) -> tuple[int, bool]:
+    """How far down the PCI tree the two share a path, and then whether they share a socket."""
+    device = ROOT / "sys/class/infiniband" / card.device / "device"
+    shared = Path(os.path.commonpath([gpu.resolve(), device.resolve()]))
+    return len(shared.parts), read_text(gpu / "numa_node") == read_text(device / "numa_node")
 
 
 def neighbourhood() -> str:

@@ -90,11 +90,8 @@ class Holds:
                 return [Reply(link, hold.offer(key, known))]
             case _Hold() as hold, Release(spoiled=spoiled):
                 ended = HoldEnded(key, () if spoiled is None else hold.pages[spoiled:])
-                return [
-                    Reply(link, Closed(key, unbroken=True, flushed=hold.flushed)),
-                    *self.cancel(key),
-                    ended,
-                ]
+                closed = Closed(key, unbroken=True, flushed=hold.flushed)
+                return [Reply(link, closed), *self.cancel(key), ended]
         return [Reply(link, Closed(key, unbroken=False))]
 
     def tick(self, now: float) -> list[HoldAction]:

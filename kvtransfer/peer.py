@@ -48,11 +48,10 @@ class Peer:
     def __init__(
         self, endpoint: Endpoint, backends: dict[str, Backend], doubts: Doubts, timeout: float, threads: int
     ) -> None:
-        shared = [
-            (each, endpoint.addresses[key]) for key, each in backends.items() if key in endpoint.addresses
-        ]
+        addresses = endpoint.addresses
+        shared = [(each, addresses[network]) for network, each in backends.items() if network in addresses]
         if not shared:
-            theirs, ours = ", ".join(endpoint.addresses), ", ".join(backends)
+            theirs, ours = ", ".join(addresses), ", ".join(backends)
             raise Unavailable(f"no backend in common: the peer has {theirs}, and this side {ours}")
         self.endpoint, self._doubts, self._timeout, self._most_threads = endpoint, doubts, timeout, threads
         self.path: str | None = None

@@ -11,6 +11,7 @@ from kvtransfer.strikes import Strikes
 
 MAX_STUCK_READS = 16  # of one source. Up to then it is tried again, since another backend may work
 BAD_CHECKSUM = "a page failed its checksum"
+NOT_HELD = "the source no longer holds the pages"
 
 
 class Ask(NamedTuple):
@@ -152,9 +153,8 @@ class Pulls:
         """Pulls as many of the named pages as the source has. `local` has a page for each."""
         if source in self._sources and self._is_blocked(self._sources[source], now):
             return [PrefixFetched(hold, 0)]
-        self._add(
-            _Pull(hold, source, len(names), now, now, is_prefix=True, phase=_Phase.READING, local=local)
-        )
+        pull = _Pull(hold, source, len(names), now, now, is_prefix=True, phase=_Phase.READING, local=local)
+        self._add(pull)
         return [Ask(source, ClaimPrefix(hold, names))]
 
     def start(self, hold: str, local: list[int], have: int, now: float) -> list[PullAction]:
@@ -189,7 +189,7 @@ class Pulls:
                     return [PrefixFetched(pull.hold, 0 if message.flushed else pull.size)]
                 return [Commit(pull.hold, pull.trailer, message.flushed)]
             case Closed():
-                return self._fail(pull, "the source no longer holds the pages")
+                return self._fail(pull, NOT_HELD)
             case Offer() if len(message.checksums) != len(message.pages):
                 return self._fail(pull, "the source offers pages without their checksums")
             # An offer past a gap follows a lost one. The next Claim asks for both again.
@@ -200,10 +200,9 @@ class Pulls:
                 if message.trailer is not None:
                     pull.trailer = message.trailer
                     pull.size = min(pull.size, len(pull.remote)) if pull.is_prefix else pull.size
-                if len(pull.remote) > pull.size or (
-                    pull.trailer is not None and len(pull.remote) < pull.size
-                ):
-                    return self._fail(pull, f"the source offers {len(pull.remote)} pages, not {pull.size}")
+                offered = len(pull.remote)
+                if offered > pull.size or (pull.trailer is not None and offered < pull.size):
+                    return self._fail(pull, f"the source offers {offered} pages, not {pull.size}")
                 return self._advance(pull, now)
         return []
 
@@ -253,9 +252,7 @@ class Pulls:
             self._strikes.failed(pull.source, pull.began, now)
             actions.append(Corrupted(pull.source, dispute.pages))
         if dispute.awaited:
-            actions.append(
-                _failure(pull, BAD_CHECKSUM if unbroken else "the source no longer holds the pages")
-            )
+            actions.append(_failure(pull, BAD_CHECKSUM if unbroken else NOT_HELD))
         return actions
 
     def _add(self, pull: _Pull) -> None:
@@ -283,10 +280,8 @@ class Pulls:
         busy = len(source.reads) - len(source.abandoned) >= self._limits.reads_per_source
         if pull.started >= offered or busy or self._is_blocked(source, now):
             return []
-        part = slice(pull.started, offered)
-        read = Read(
-            next(self._read_ids), pull.source, pull.remote[part], pull.local[part], pull.checksums[part]
-        )
+        read_id, part = next(self._read_ids), slice(pull.started, offered)
+        read = Read(read_id, pull.source, pull.remote[part], pull.local[part], pull.checksums[part])
         pull.started, pull.began = offered, min(pull.began, now)
         pull.pulled += len(read.local)
         pull.reads.add(read.id)

@@ -71,10 +71,8 @@ class MooncakeBackend:
         self._engine, self.network = start_engine(buffer, options)
         self._instances: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         self.path = f"mooncake/{self.network}"
-        address = Address(
-            options.advertise_host, self._engine.get_rpc_port(), options.instance, buffer.address
-        )
-        self.address = msgspec.msgpack.encode(address)
+        host, port = options.advertise_host, self._engine.get_rpc_port()
+        self.address = msgspec.msgpack.encode(Address(host, port, options.instance, buffer.address))
 
     def connect(self, address: bytes) -> "MooncakeConnection":
         peer = msgspec.msgpack.decode(address, type=Address)

@@ -121,12 +121,11 @@ class NixlBackend:
         self.path = f"nixl/{self.network}"
         short_cut = _allows("cma", "sm", "shm") if buffer.gpu is None else _allows("cuda_ipc", "cuda")
         self.neighbourhood = hardware.neighbourhood() if short_cut else ""
-        address = Address(
-            self.agent.getLocalMD(), buffer.address, buffer.gpu, self.neighbourhood, os.getpid()
-        )
+        metadata = self.agent.getLocalMD()
+        address = Address(metadata, buffer.address, buffer.gpu, self.neighbourhood, os.getpid())
         self.address = msgspec.msgpack.encode(address)
         self._remotes: dict[bytes, _Remote] = {}
-        self._changing = threading.Lock()
+        self._changing = threading.RLock()
 
     def meet(self, metadata: bytes) -> _Remote:
         with self._changing:
@@ -139,21 +138,17 @@ class NixlBackend:
         with self._changing:
             remote.users -= 1
             if not remote.users:
-                self._drop(remote)
+                self.drop(remote)
 
-    def lose(self, remote: _Remote) -> None:
-        """Its endpoint has failed, so the next connection must not share it."""
-        with self._changing:
-            self._drop(remote)
+    def drop(self, remote: _Remote) -> None:
+        """It has no user left, or its endpoint has failed. The next connection does not share it."""
+        with self._changing, contextlib.suppress(self.nixl.nixlNotFoundError):
+            if self.knows(remote):
+                del self._remotes[remote.metadata]
+                self.agent.invalidateRemoteMD(remote.name)
 
     def knows(self, remote: _Remote) -> bool:
         return self._remotes.get(remote.metadata) is remote
-
-    def _drop(self, remote: _Remote) -> None:
-        if self.knows(remote):
-            del self._remotes[remote.metadata]
-            with contextlib.suppress(self.nixl.nixlNotFoundError):
-                self.agent.invalidateRemoteMD(remote.name)
 
     def connect(self, address: bytes) -> "NixlConnection":
         return NixlConnection(self, msgspec.msgpack.decode(address, type=Address))
@@ -186,12 +181,10 @@ class NixlConnection:
             cuda.use(buffer.gpu)
         ours = [(buffer.address + local, size, buffer.gpu or 0) for _, local, size in pieces]
         theirs = [(peer.base + remote, size, peer.gpu or 0) for remote, _, size in pieces]
-        lists = (
-            nixl.nixlXferDList(_kind(nixl, buffer.gpu), ours),
-            nixl.nixlXferDList(_kind(nixl, peer.gpu), theirs),
-        )
+        into = nixl.nixlXferDList(_kind(nixl, buffer.gpu), ours)
+        out_of = nixl.nixlXferDList(_kind(nixl, peer.gpu), theirs)
         try:
-            request = agent.createXferReq(nixl.NIXL_READ, *lists, self._remote.name)
+            request = agent.createXferReq(nixl.NIXL_READ, into, out_of, self._remote.name)
         except Exception as error:
             raise TransferError(f"NIXL refused the read: {error}") from None
         if not self._backend.knows(self._remote):  # the name may be a successor's, which could close under it
@@ -209,7 +202,7 @@ class NixlConnection:
         except (nixl.nixlRemoteDisconnectError, nixl.nixlNotFoundError) as error:
             # UCX has closed the endpoint by force, which ends all that was under way on it.
             agent.releaseXferReq(request)
-            self._backend.lose(self._remote)
+            self._backend.drop(self._remote)
             raise TransferError(f"the connection is lost: {error}") from None
         except Exception as error:
             # Part of it may have been posted, and releasing the request would not cancel that.

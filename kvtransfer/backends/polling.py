@@ -9,12 +9,7 @@ from itertools import islice
 from kvtransfer.backend import Piece, Poll, ReadInDoubt, TransferError
 
 SHORTEST_S, LONGEST_S = 50e-6, 0.02
-OVERSHOOT = 0.02
-
-
-def pause(started: float) -> None:
-    """Sleeps for a small share of the time that a read has taken since `started`."""
-    time.sleep(min(max((time.monotonic() - started) * OVERSHOOT, SHORTEST_S), LONGEST_S))
+OVERSHOOT = 0.02  # a pause is this share of the time that a batch has taken so far
 
 
 def subdivide(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
@@ -28,18 +23,18 @@ class Poller:
 
     def __init__(self, window: int, timeout: float) -> None:
         self.window, self._timeout = window, timeout
-        self.heard = (
-            -math.inf
-        )  # when a batch last ended. Reads queue behind one another, so any read's counts
+        # When a batch last ended. Reads queue behind one another, so any read's counts.
+        self.heard = -math.inf
 
     def run(self, batches: Iterator[Poll]) -> None:
         """Taking a batch from `batches` posts it. That may raise TransferError, if none of it was posted."""
         read = _Read(self, batches)
         while not read.poll():
-            posted = read.flying[0][1]
-            if time.monotonic() - max(posted, self.heard) > self._timeout:
+            now, posted = time.monotonic(), read.flying[0][1]
+            if now - max(posted, self.heard) > self._timeout:
                 raise ReadInDoubt(f"silent for {self._timeout:g} s", poll=read.poll)
-            pause(posted)  # by the read's age, it would sleep past the window's end
+            # By the whole read's age, it would sleep past the window's end.
+            time.sleep(min(max((now - posted) * OVERSHOOT, SHORTEST_S), LONGEST_S))
 
 
 class _Read:
@@ -73,10 +68,9 @@ class _Read:
         return True
 
     def _post(self) -> None:
+        room = 0 if self._failure else self._poller.window - len(self.flying)
         try:
-            for batch in islice(
-                self._batches, 0 if self._failure else self._poller.window - len(self.flying)
-            ):
+            for batch in islice(self._batches, room):
                 self.flying.append((batch, time.monotonic()))
         except TransferError as error:
             self._failure = error

@@ -14,7 +14,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import chain
 
 import msgspec
 
@@ -33,10 +32,6 @@ REFUSALS = {
     WRONG_SECRET: "the peer has another secret",
     WITHHELD: "the peer does not offer those bytes",
 }
-
-
-class _Declined(ConnectionError):
-    """The fault is in the request, and not in the connection."""
 
 
 class Address(msgspec.Struct):
@@ -89,7 +84,7 @@ class TcpBackend:
             finally:
                 with contextlib.suppress(ValueError):
                     self._strangers.remove(connection)
-            _configure(connection, self._options.timeout, socket.SO_SNDTIMEO)
+            configure(connection, self._options.timeout, socket.SO_SNDTIMEO)
             while self._answer(connection):
                 pass
         self._served.discard(connection)
@@ -139,12 +134,12 @@ class TcpConnection:
             connection = self._take()
             for first in range(0, len(pieces), MAX_RANGES):
                 self._request(connection, pieces[first : first + MAX_RANGES])
-        except (OSError, UnicodeError) as error:
+        except (OSError, UnicodeError, Refused) as error:
             if connection:
                 connection.close()
             silent = isinstance(error, BlockingIOError | TimeoutError)
             cause = f"silent for {self._timeout:g} s" if silent else error
-            kind = Refused if isinstance(error, _Declined) else TransferError
+            kind = Refused if isinstance(error, Refused) else TransferError
             raise kind(f"{self._peer.host}:{self._peer.port}: {cause}") from None
         self._idle.append(connection)
 
@@ -158,21 +153,20 @@ class TcpConnection:
         connection = socket.create_connection((self._peer.host, self._peer.port), self._timeout)
         with contextlib.ExitStack() as undo:
             undo.callback(connection.close)
-            _configure(connection, self._timeout, socket.SO_SNDTIMEO, socket.SO_RCVTIMEO)
+            configure(connection, self._timeout, socket.SO_SNDTIMEO, socket.SO_RCVTIMEO)
             ours = secrets.token_bytes(NONCE_BYTES)
             nonces = bytes(_receive(connection, NONCE_BYTES)) + ours
             connection.sendall(ours + _proof(self._secret, b"reader", nonces))
             _expect_ok(connection)
-            if not hmac.compare_digest(
-                _receive(connection, PROOF_BYTES), _proof(self._secret, b"source", nonces)
-            ):
+            proof = _receive(connection, PROOF_BYTES)
+            if not hmac.compare_digest(proof, _proof(self._secret, b"source", nonces)):
                 raise ConnectionError(REFUSALS[WRONG_SECRET])
             undo.pop_all()
         return connection
 
     def _request(self, connection: socket.socket, pieces: list[Piece]) -> None:
         ranges = (RANGE.pack(piece.remote, piece.size) for piece in pieces)
-        connection.sendall(b"".join(chain([HEADER.pack(self._peer.instance, len(pieces))], ranges)))
+        connection.sendall(b"".join([HEADER.pack(self._peer.instance, len(pieces)), *ranges]))
         _expect_ok(connection)
         for views in self._buffer.incoming([(piece.local, piece.size) for piece in pieces]):
             _fill(connection, views)
@@ -184,7 +178,8 @@ def _proof(secret: bytes, end: bytes, nonces: bytes) -> bytes:
 
 def _expect_ok(connection: socket.socket) -> None:
     if (status := bytes(_receive(connection, 1))) != OK:
-        kind = _Declined if status in (OUT_OF_BOUNDS, WITHHELD) else ConnectionError
+        # Those two find fault with the request, and not with the connection.
+        kind = Refused if status in (OUT_OF_BOUNDS, WITHHELD) else ConnectionError
         raise kind(REFUSALS.get(status, "the peer speaks another protocol"))
 
 
@@ -193,13 +188,12 @@ def _hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _configure(connection: socket.socket, timeout: float, *timed: int) -> None:
+def configure(connection: socket.socket, timeout: float, *timed: int) -> None:
     # The kernel's time-outs, unlike Python's, let one call carry many pages without taking the GIL back.
     connection.setblocking(True)
+    timeval = struct.pack("ll", *divmod(int(timeout * 1e6), 10**6))
     for option in timed:
-        connection.setsockopt(
-            socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(timeout * 1e6), 10**6))
-        )
+        connection.setsockopt(socket.SOL_SOCKET, option, timeval)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 import msgspec
 import numpy as np
 
-from kvtransfer import Buffer, Piece, TransferError, Unavailable, pieces
+from kvtransfer import Piece, TransferError, Unavailable, pieces
 from kvtransfer.bench import session
 from kvtransfer.bench.session import Blast, Channel, Cpu, Open, Opened, Refused, Side
 from kvtransfer.registry import is_rdma
@@ -88,14 +88,10 @@ class Reader:
     """One backend against one source. Raises Unavailable if either side lacks that backend."""
 
     def __init__(self, connection: socket.socket, side: Side, backend: str, size: int) -> None:
-        self._channel, self._side, self._backend, seed = (
-            Channel(connection),
-            side,
-            backend,
-            secrets.randbits(64),
-        )
+        self._channel, self._side, self._backend = Channel(connection), side, backend
         self.buffer = side.allocate(size, backend)
         self.transport = side.transport(self.buffer, backend, self._channel)
+        seed = secrets.randbits(64)
         self._channel.send(Open(session.VERSION, backend, size, seed))
         reply = self._channel.receive(Opened | Refused)
         if isinstance(reply, Refused):
@@ -112,12 +108,8 @@ class Reader:
         wanted = np.empty((count, case.page_bytes), np.uint8)
         wanted[local] = self._theirs[: case.size].reshape(count, -1)[remote]
         expected = session.on_device_of(self.buffer, wanted.reshape(-1))
-        reads = [
-            pieces(theirs.tolist(), ours.tolist(), case.page_bytes)
-            for theirs, ours in zip(
-                np.split(remote, case.concurrency), np.split(local, case.concurrency), strict=True
-            )
-        ]
+        remotes, locals_ = (pages.reshape(case.concurrency, -1).tolist() for pages in (remote, local))
+        reads = [pieces(theirs, ours, case.page_bytes) for theirs, ours in zip(remotes, locals_, strict=True)]
         warm_up = self._round(reads, expected)
         path = self.transport.path(self.peer) or self._backend
         limit, time_limit = self.limit(path, case.size)
@@ -127,6 +119,7 @@ class Reader:
             # In turns, so that a noisy moment hits both.
             limits.append(time_limit())
             timed.append(self._round(reads, expected))
+        seconds = [max(each.latencies) for each in timed]
         p50, p99 = np.percentile([latency for each in timed for latency in each.latencies], [50, 99]) * 1e3
         return Result(
             backend=self._backend,
@@ -137,18 +130,18 @@ class Reader:
             total_bytes=case.page_bytes * case.pages,
             concurrency=case.concurrency,
             rounds=len(timed),
-            gb_per_s=case.size / statistics.median(max(each.latencies) for each in timed) / 1e9,
+            gb_per_s=case.size / statistics.median(seconds) / 1e9,
             limit=limit,
             limit_gb_per_s=case.size / statistics.median(limits) / 1e9,
             p50_ms=float(p50),
             p99_ms=float(p99),
-            reader_cores=sum(each.reader_cpu for each in timed) / _seconds(timed),
-            source_cores=sum(each.source_cpu for each in timed) / _seconds(timed),
+            reader_cores=sum(each.reader_cpu for each in timed) / sum(seconds),
+            source_cores=sum(each.source_cpu for each in timed) / sum(seconds),
             verified=all(each.correct for each in [warm_up, *timed]),
         )
 
     def _round(self, reads: list[list[Piece]], expected: np.ndarray) -> Round:
-        self._wipe(len(expected))
+        session.overwrite(self.buffer, len(expected), 0)
         source_cpu, reader_cpu, ends = self._source_cpu(), time.process_time(), []
         start = time.perf_counter()
         futures = [self.transport.read(self.peer, read) for read in reads]
@@ -162,10 +155,6 @@ class Reader:
             future.result()
         correct = bool((self.buffer.array[: len(expected)] == expected).all())
         return Round([end - start for end in sorted(ends)[: len(futures)]], reader_cpu, source_cpu, correct)
-
-    def _wipe(self, size: int) -> None:
-        self.buffer.array[:size] = 0
-        session.settle(self.buffer)
 
     def _source_cpu(self) -> float:
         self._channel.send(Cpu())
@@ -182,24 +171,18 @@ class Reader:
             self._channel.send(Blast(size))
             self._channel.fill(target.data)
 
-        def timed(copy: Callable[[], None]) -> float:
-            self._wipe(size)
+        def memcpy() -> None:
+            if self.buffer.gpu is None:
+                ctypes.memmove(self.buffer.address, theirs.ctypes.data, size)
+            else:
+                session.overwrite(self.buffer, size, theirs)
+
+        name, copy = ("memcpy", memcpy) if path in LOCAL_PATHS else ("plain socket", blast)
+
+        def timed() -> float:
+            session.overwrite(self.buffer, size, 0)
             start = time.perf_counter()
             copy()
             return time.perf_counter() - start
 
-        if path in LOCAL_PATHS:
-            return "memcpy", lambda: timed(lambda: _copy(self.buffer, theirs))
-        return "plain socket", lambda: timed(blast)
-
-
-def _copy(buffer: Buffer, source: np.ndarray) -> None:
-    if buffer.gpu is None:
-        ctypes.memmove(buffer.address, source.ctypes.data, len(source))
-    else:
-        buffer.array[: len(source)] = source
-        session.settle(buffer)
-
-
-def _seconds(rounds: list[Round]) -> float:
-    return sum(max(each.latencies) for each in rounds)
+        return name, timed

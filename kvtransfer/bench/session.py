@@ -1,5 +1,6 @@
 """What the two sides of a benchmark share: their messages, their memory, and the bytes in it."""
 
+import contextlib
 import socket
 import struct
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import psutil
 
 from kvtransfer import Buffer, TransferError, Transport, Unavailable, shared_buffer, wrap
+from kvtransfer.backends import tcp
 
 VERSION = 1
 SILENCE_S = 120.0
@@ -50,11 +52,8 @@ class Cpu(Message):
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel's time-outs: Python's would slow the socket that is the yardstick.
-        connection.setblocking(True)
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(SILENCE_S), 0))
+        tcp.configure(connection, SILENCE_S, socket.SO_RCVTIMEO, socket.SO_SNDTIMEO)
 
     def send(self, message: Message) -> None:
         data = msgspec.msgpack.encode(message)
@@ -64,10 +63,8 @@ class Channel:
         self.fill(memoryview(header := bytearray(LENGTH.size)))
         if (size := LENGTH.unpack(header)[0]) <= MAX_MESSAGE_BYTES:
             self.fill(memoryview(data := bytearray(size)))
-            try:
+            with contextlib.suppress(msgspec.DecodeError, ValueError):
                 return msgspec.msgpack.decode(data, type=kind)
-            except (msgspec.DecodeError, ValueError):
-                pass
         raise ConnectionError("the other side is not this benchmark")
 
     def fill(self, view: memoryview) -> None:
@@ -132,8 +129,9 @@ def on_device_of(buffer: Buffer, array: np.ndarray) -> Any:
     return torch.from_numpy(array).to(buffer.array.device)
 
 
-def settle(buffer: Buffer) -> None:
-    """Transports ignore stream order."""
+def overwrite(buffer: Buffer, size: int, contents: Any) -> None:
+    """Its first `size` bytes. It waits for a GPU, since transports ignore stream order."""
+    buffer.array[:size] = contents
     if buffer.gpu is not None:
         import torch
 

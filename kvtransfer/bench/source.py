@@ -21,12 +21,9 @@ def serve(connection: socket.socket, side: Side) -> None:
         if request.version != session.VERSION or request.size < 1 or not 0 <= request.seed < 2**64:
             raise TransferError("it is another version of this benchmark. Use the same on both sides.")
         session.check_room(2 * request.size)
-        buffer, contents = (
-            side.allocate(request.size, request.backend),
-            session.pattern(request.size, request.seed),
-        )
-        buffer.array[:] = session.on_device_of(buffer, contents)
-        session.settle(buffer)
+        buffer = side.allocate(request.size, request.backend)
+        contents = session.pattern(request.size, request.seed)
+        session.overwrite(buffer, request.size, session.on_device_of(buffer, contents))
         transport = side.transport(buffer, request.backend, channel)
     except TransferError as error:
         channel.send(Refused(str(error)))

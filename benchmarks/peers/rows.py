@@ -4,7 +4,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ ROUNDS = 3
 TINY, SHORT, LONG, ANSWER = 16, 128, 1024, 64
 STREAMS, SETTLED_TOKENS = 4, 8
 LEAST_GOODPUT_REQUESTS = 40
+POLL_S = 0.05
 
 Figures = dict[str, float]
 
@@ -57,11 +58,11 @@ def mixed(client: Client, aim: Aim) -> Figures:
     lengths = [(size, size) for size in (SHORT, SHORT, SHORT, LONG)]
 
     def load(requests: int) -> Load:
-        return Load(client, made_up(requests, lengths, [(ANSWER, ANSWER)]), aim.slo, skips_lulls=True)
+        return Load(client, made_up(requests, lengths, [(ANSWER, ANSWER)]), aim.slo)
 
     def run_at(rate: float) -> Run:
         lasting = math.ceil(rate * LEAST_WAITS * (aim.slo.ttft_s or 0))  # so that no good run is a burst
-        return load(max(LEAST_GOODPUT_REQUESTS, lasting)).at_rate(rate, give_up=True)
+        return without_lulls(load(max(LEAST_GOODPUT_REQUESTS, lasting)), rate)
 
     if not aim.to_beat:
         start = load(PROBE_CHATS).in_a_loop(1).requests_per_s or 1
@@ -82,6 +83,27 @@ ROWS: dict[str, Callable[[Client, Aim], Figures]] = {
 def warm(client: Client) -> None:
     """Whatever a server sets up on its first batch is not held against it."""
     _loop(client, STREAMS, STREAMS, SHORT, 4)
+
+
+def without_lulls(load: Load, rate: float) -> Run:
+    """Lone requests at a rate, less the time in which the server has none. Only latencies stay meaningful."""
+    ended = 0
+
+    def count(_: str, requests: int) -> None:
+        nonlocal ended
+        ended = max(ended, requests)
+
+    def starts() -> Iterator[float]:
+        began, skipped = time.perf_counter(), 0.0
+        for sent, start in enumerate(load.workload.starts):
+            due = began + start / rate - skipped
+            while (left := due - time.perf_counter()) > 0 and ended < sent:
+                time.sleep(min(left, POLL_S))
+            skipped += max(0, left)
+            yield start - skipped * rate
+
+    hurried = Load(load.client, load.workload._replace(starts=starts()), load.slo, count)
+    return hurried.at_rate(rate, give_up=True)
 
 
 def _loop(client: Client, clients: int, requests: int, inputs: int, outputs: int) -> Run:
@@ -105,7 +127,7 @@ def _interrupt(client: Client) -> tuple[float, float]:
         while not all(len(each.chunks) >= SETTLED_TOKENS and each.chunks[-1] > moment for each in streams):
             if ended := next((each for each in streams if each.ended), None):
                 raise UserError(f"a stream ended too soon ({ended.error or 'it was finished'})")
-            time.sleep(0.05)
+            time.sleep(POLL_S)
 
     try:
         for thread in threads:

@@ -10,6 +10,7 @@ from statistics import mean, stdev
 
 import pytest
 
+from benchmarks.peers.rows import without_lulls
 from kvbaton.bench.serve import load, table, workloads
 from kvbaton.bench.serve.client import Client, Timing, Usage
 from kvbaton.bench.serve.load import Load, search
@@ -114,8 +115,7 @@ def test_a_rate_is_given_up_once_it_cannot_be_good(server):
 
 def test_a_lull_can_be_skipped_but_never_a_request_under_way(server):
     sparse = playing(server, [TOKEN, 0.2, CLOSE, DONE], requests=3)
-    sparse.skips_lulls = True
-    run = sparse.at_rate(1e-6)  # it would take a month
+    run = without_lulls(sparse, 1e-6)  # it would take a month
     assert (run.requests, run.failed) == (3, 0)
     assert run.duration_s >= 0.6
 

@@ -16,7 +16,6 @@ from kvbaton.bench.serve.workloads import Chat, Workload, words
 PROBE_CHATS = 4
 PRECISION = 1.1  # a search ends when the good rate and the bad one are within this factor
 MAX_HALVINGS = 4
-POLL_S = 0.05
 
 
 def warm_up(client: Client) -> None:
@@ -34,7 +33,6 @@ class Load:
     workload: Workload
     slo: Slo = Slo()  # noqa: RUF009
     on_progress: Callable[[str, int], None] = lambda title, ended: None
-    skips_lulls: bool = False  # while the server has nothing to do. It leaves only latencies meaningful
 
     def in_a_loop(self, concurrency: int, *, chats: int | None = None) -> Run:
         return self._run(None, concurrency, chats, math.inf)
@@ -68,15 +66,12 @@ class Load:
                 free.release()
 
         self.on_progress(title, 0)
-        cpu, began, sent = time.process_time(), time.perf_counter(), 0
+        cpu, began = time.process_time(), time.perf_counter()
         for start, chat in islice(zip(self.workload.starts, self.workload.chats(), strict=True), chats):
             free.acquire()
             # At a rate the clock runs from when a request was due, so that falling behind hides nothing.
             due = began + start / rate if rate else time.perf_counter()
-            while time.perf_counter() < due and not (self.skips_lulls and len(timings) == sent):
-                time.sleep(max(0, min(due - time.perf_counter(), POLL_S if self.skips_lulls else math.inf)))
-            lull = max(0, due - time.perf_counter())
-            began, due, sent = began - lull, due - lull, sent + len(chat)
+            time.sleep(max(0, due - time.perf_counter()))
             if len(missed) > spare:
                 free.release()
                 break

@@ -1,7 +1,7 @@
 """What is sent: made-up prompts, a file of them, or a trace."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -37,7 +37,7 @@ class Workload(NamedTuple):
     # Each call gives the same lengths in new words, so that no run finds an earlier one in the cache.
     chats: Callable[[], Iterator[Chat]]
     requests: int
-    starts: list[float]  # of each chat, in seconds, at a mean of one request a second
+    starts: Iterable[float]  # of each chat, in seconds, at a mean of one request a second
     recorded_rate: float | None = None
 
 

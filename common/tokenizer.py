@@ -53,12 +53,7 @@ def _digest(value: object) -> str:
 
 def read_text_files(folder: Path) -> TextFiles:
     """It imports transformers, and so torch: only workers call it."""
-    ends = set()
-    for name in ("config.json", "generation_config.json"):
-        listed = read_json(folder / name).get("eos_token_id")
-        ends |= {
-            token for token in (listed if isinstance(listed, list) else [listed]) if isinstance(token, int)
-        }
+    ends = _end_tokens(folder / "config.json") | _end_tokens(folder / "generation_config.json")
     sampling = _sampling(folder / "generation_config.json")
     if not (folder / "tokenizer.json").exists():
         return TextFiles(None, None, {}, sorted(ends), sampling)
@@ -69,9 +64,8 @@ def read_text_files(folder: Path) -> TextFiles:
             "Take it out, and special tokens in a message will be read as such."
         )
     ends |= {loaded.eos_token_id} - {None}
-    named = (
-        loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
-    )
+    chat = loaded.chat_template
+    named = chat if isinstance(chat, dict) else {"default": chat}
     templates = {name: source for name, source in named.items() if isinstance(source, str)}
     return TextFiles(
         _with_the_files_own_stages(loaded.backend_tokenizer.to_str(), folder),
@@ -82,6 +76,11 @@ def read_text_files(folder: Path) -> TextFiles:
         templates.get("tool_use"),
         bool(loaded.split_special_tokens),
     )
+
+
+def _end_tokens(path: Path) -> set[int]:
+    listed = read_json(path).get("eos_token_id")
+    return {token for token in (listed if isinstance(listed, list) else [listed]) if isinstance(token, int)}
 
 
 def _with_the_files_own_stages(rebuilt: str, folder: Path) -> str:

@@ -54,11 +54,9 @@ def local_url(listener: socket.socket) -> str:
 def advertised_host(host: str, advertise_host: str | None) -> str:
     if advertise_host or host not in WILDCARDS:
         return advertise_host or host
-    name = socket.gethostname()
+    name, family = socket.gethostname(), socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        found = str(
-            socket.getaddrinfo(name, None, socket.AF_INET6 if ":" in host else socket.AF_INET)[0][4][0]
-        )
+        found = str(socket.getaddrinfo(name, None, family)[0][4][0])
     except OSError:
         raise UserError(f"this machine's name, {name}, has no address. Set --advertise-host.") from None
     if ipaddress.ip_address(found).is_loopback:

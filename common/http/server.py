@@ -13,9 +13,7 @@ from common.http.connections import Connections
 STALL_S = 60  # for which a client may leave what we send unread
 KEEP_ALIVE_S = 620  # longer than clients and cloud proxies keep an idle connection, so they close first
 SHUTDOWN_S = 2
-UNSENT_BYTES = (
-    128 << 10
-)  # that the kernel keeps for a client that does not read, where it would keep megabytes
+UNSENT_BYTES = 128 << 10  # that the kernel keeps for a client that does not read, in place of megabytes
 
 
 class _Server(uvicorn.Server):

@@ -39,9 +39,7 @@ def bench_transfer(given: Given) -> None:
     if settings.plot:
         check_plot(settings.plot)
     cases = _cases(settings, given)
-    backends = settings.backend or (
-        registry.RDMA if settings.require_rdma else tuple(registry.known_backends())
-    )
+    backends = settings.backend or (registry.RDMA if settings.require_rdma else registry.known_backends())
 
     results: list[Result] = []
     left_out, console = {}, Console(stderr=True)
@@ -116,9 +114,7 @@ def _dial(address: tuple[str, int]) -> socket.socket:
 def _listen(address: tuple[str, int], side: Side) -> None:
     """Serves one reader after another, until it is stopped."""
     with network.listen(*address, "--listen") as listener:
-        print(
-            f"listening at {network.address('tcp', address[0], network.port_of(listener))}; stop with Ctrl-C",
-            flush=True,
-        )
+        url = network.address("tcp", address[0], network.port_of(listener))
+        print(f"listening at {url}; stop with Ctrl-C", flush=True)
         while True:
             spawn_source(listener.accept()[0], side).wait()

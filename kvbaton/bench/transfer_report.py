@@ -47,10 +47,8 @@ def show_handoffs(results: list[Result], model: str, page_size: int) -> None:
     for result in results:
         tokens = result.total_bytes // result.page_bytes * page_size
         company = f", {result.concurrency} at once" if result.concurrency > 1 else ""
-        print(
-            f"  {tokens:,} tokens are {_size(result.total_bytes)}: "
-            f"{result.p50_ms:.1f} ms over {result.path}{company}"
-        )
+        size = _size(result.total_bytes)
+        print(f"  {tokens:,} tokens are {size}: {result.p50_ms:.1f} ms over {result.path}{company}")
 
 
 def plot(results: list[Result], path: str) -> None:
@@ -63,9 +61,8 @@ def plot(results: list[Result], path: str) -> None:
         total = _size(1 << round(result.total_bytes * 1.5).bit_length() - 1)
         panels[result.path][f"about {total}, {result.concurrency} at once"].append(result)
     figure = Figure(figsize=(1 + 3.6 * len(panels), 4), layout="constrained")
-    for axes, (name, lines) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    for place, (name, lines) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), place)
         for label, line in lines.items():
             pages = [_size(result.page_bytes) for result in line]
             [drawn] = axes.plot(pages, [result.gb_per_s for result in line], marker="o", label=label)

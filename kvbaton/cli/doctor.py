@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import platform
+import re
 import resource
 import shutil
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,43 +39,33 @@ class Finding(NamedTuple):
     serious: bool = False  # it spoils something that this machine has; else it is only an absence
 
 
+Problem = partial(Finding, serious=True)
+
+
 def examine(given: Given) -> None:
     logging.disable(logging.WARNING)  # the findings say it all
     cards, gpus = hardware.list_cards(), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    problems = 0
-    for check in (
-        processor(),
-        graphics(gpus),
-        rdma(cards, gpus),
-        memory(cards),
-        backends(gpus),
-        etcd_endpoints(msgspec.convert(given, Settings)),
-    ):
-        for finding in check:
-            verdict = "PROBLEM" if finding.serious else "note" if finding.cure else "ok"
-            print(f"{verdict:8}{finding.subject:15}{redact(finding.fact)}", flush=True)
-            if finding.cure:
-                print(f"{'':23}{redact(finding.cure)}")
-            problems += finding.serious
+    etcd, problems = etcd_endpoints(msgspec.convert(given, Settings)), 0
+    for finding in chain(processor(), graphics(gpus), rdma(cards, gpus), memory(cards), backends(gpus), etcd):
+        verdict = "PROBLEM" if finding.serious else "note" if finding.cure else "ok"
+        print(f"{verdict:8}{finding.subject:15}{redact(finding.fact)}", flush=True)
+        if finding.cure:
+            print(f"{'':23}{redact(finding.cure)}")
+        problems += finding.serious
     if problems:
         raise UserError(f"found {problems} problem{'s' * (problems > 1)}; each has its cure above.")
 
 
 def processor() -> Iterator[Finding]:
-    lines = read_text(Path("/proc/cpuinfo")).splitlines()
-    name = next(
-        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
-    )
+    models = re.findall(r"(?m)^model name.*?: (.*)", read_text(Path("/proc/cpuinfo")))
+    name = models[0] if models else platform.machine()
     yield Finding("processor", f"{name}, {usable_cores()} usable cores")
     if not (usable := cpu.usable_instruction_sets()):
         cure = "Install a C compiler and Python's headers, and reinstall kvbaton."
-        yield Finding(
-            "CPU kernels", "not built, so a CPU decodes at under half the speed", cure, serious=True
-        )
+        yield Problem("CPU kernels", "not built, so a CPU decodes at under half the speed", cure)
     elif not cpu.CpuKernels(usable[-1], torch.float32, 1).threaded:
-        yield Finding(
-            "CPU kernels", f"cpu-{usable[-1]}, on one thread", "Reinstall with a compiler that has OpenMP."
-        )
+        cure = "Reinstall with a compiler that has OpenMP."
+        yield Finding("CPU kernels", f"cpu-{usable[-1]}, on one thread", cure)
     else:
         yield Finding("CPU kernels", f"cpu-{usable[-1]}")
 
@@ -85,9 +78,7 @@ def graphics(gpus: int) -> Iterator[Finding]:
         return
     if (hardware.ROOT / "dev/nvidiactl").exists():
         cure = "Install a CUDA build of torch that the driver supports, and check CUDA_VISIBLE_DEVICES."
-        yield Finding(
-            "GPU", f"there is a driver, but torch {torch.__version__} sees no GPU", cure, serious=True
-        )
+        yield Problem("GPU", f"there is a driver, but torch {torch.__version__} sees no GPU", cure)
     else:
         yield Finding("GPU", "none", "Workers will use the CPU. In a container, ask for a GPU.")
 
@@ -99,13 +90,10 @@ def rdma(cards: list[Card], gpus: int) -> Iterator[Finding]:
     none_usable = not any(card.usable for card in cards)
     for card in cards:
         fact, cure = f"{card.name}: {card.state}, {card.link_layer}, {card.gigabits:g} Gb/s", ""
-        if card.state != "ACTIVE":
-            waiting = card.state == "INIT"
-            cure = (
-                "Start a subnet manager, such as opensm."
-                if waiting
-                else "Check its cable, and bring its link up."
-            )
+        if card.state == "INIT":
+            cure = "Start a subnet manager, such as opensm."
+        elif card.state != "ACTIVE":
+            cure = "Check its cable, and bring its link up."
         elif not card.accessible:
             fact += ", but its /dev/infiniband/uverbs* cannot be opened"
             cure = "Load ib_uverbs. In a container, ask for the RDMA device."
@@ -118,9 +106,7 @@ def rdma(cards: list[Card], gpus: int) -> Iterator[Finding]:
         cure = "If a backend below cannot register GPU memory, run `modprobe nvidia_peermem`."
         yield Finding("GPUDirect", "only through dma-buf, which NVIDIA's open driver offers", cure)
     else:
-        yield Finding(
-            "GPUDirect", "cards cannot reach GPU memory", "Run `modprobe nvidia_peermem`.", serious=True
-        )
+        yield Problem("GPUDirect", "cards cannot reach GPU memory", "Run `modprobe nvidia_peermem`.")
 
 
 def memory(cards: list[Card]) -> Iterator[Finding]:
@@ -153,8 +139,7 @@ def backends(gpus: int) -> Iterator[Finding]:
         except Unavailable as error:
             yield Finding(name, "does not load", str(error).removeprefix(f"{name}: "))
     if has_cards and not any(map(registry.is_rdma, found)):
-        cure = f"Mend {' or '.join(registry.RDMA)}, as above."
-        yield Finding("RDMA", "no backend can use it", cure, serious=True)
+        yield Problem("RDMA", "no backend can use it", f"Mend {' or '.join(registry.RDMA)}, as above.")
 
 
 def etcd_endpoints(settings: Settings) -> Iterator[Finding]:
@@ -163,13 +148,12 @@ def etcd_endpoints(settings: Settings) -> Iterator[Finding]:
     try:
         failures = asyncio.run(discovery.probe_etcd(settings))
     except UserError as error:
-        yield Finding("etcd", "cannot be asked", str(error), serious=True)
+        yield Problem("etcd", "cannot be asked", str(error))
         return
     for endpoint, failure in failures.items():
         if failure is None:
             yield Finding("etcd", f"{endpoint} answers")
         elif isinstance(failure, EtcdRefusal):
-            yield Finding("etcd", f"{endpoint} cannot be used", str(failure), serious=True)
+            yield Problem("etcd", f"{endpoint} cannot be used", str(failure))
         else:
-            cure = f"{failure}. Start it, or correct --etcd."
-            yield Finding("etcd", f"{endpoint} does not answer", cure, serious=True)
+            yield Problem("etcd", f"{endpoint} does not answer", f"{failure}. Start it, or correct --etcd.")

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import resource
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,14 @@ def collect_seldom() -> None:
     gc.set_threshold(50_000)
 
 
+def allow_open_files(wanted: int) -> None:
+    """As far as the system permits. Each stream is a socket, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
 def run_server(command: str, given: Given) -> None:
     if (mode := given.get("disaggregation_mode", command)) != command:
         raise UserError(f"--disaggregation-mode {mode} contradicts the command. Run `kvbaton {mode}`.")
@@ -42,22 +50,18 @@ def serve(command: str, settings: Settings, http: socket.socket | None, rank: in
     """`rank` is given only to the ranks that a node's first one starts."""
     logs.configure(settings.log_level, settings.log_format)
     collect_seldom()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # each stream is a socket
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+    allow_open_files(OPEN_FILES)
     # Each imports only what it needs: a load balancer must not load torch.
+    # Unlike asyncio.run, a bare loop does not wait at the end for a thread that is downloading.
     if isinstance(settings, BalancerSettings) and http:
         import uvloop
 
         from loadbalancer.http.app import run_balancer
 
-        loop: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
-        work = run_balancer(settings, http)
+        uvloop.new_event_loop().run_until_complete(run_balancer(settings, http))
     else:
         assert isinstance(settings, WorkerSettings)
-        loop, work = asyncio.new_event_loop, _worker(command, settings, http, rank)
-    # Unlike asyncio.run, this does not wait at the end for a thread that is downloading.
-    loop().run_until_complete(work)
+        asyncio.new_event_loop().run_until_complete(_worker(command, settings, http, rank))
 
 
 def _worker(

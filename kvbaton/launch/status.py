@@ -47,11 +47,10 @@ def show_status(given: Given) -> None:
             time.sleep(REFRESH_S)
             print(json.dumps(_fetch(url, key)), flush=True)
         return
-    console = Console(width=max(Console().width, 1000) if not watch else None)
     if not watch:
-        console.print(_render(cluster))
+        Console(width=max(Console().width, 1000)).print(_render(cluster))
         return
-    with Live(_render(cluster), console=console, auto_refresh=False) as live:
+    with Live(_render(cluster), console=(console := Console()), auto_refresh=False) as live:
         while True:
             time.sleep(REFRESH_S)
             try:
@@ -83,21 +82,14 @@ def _render(cluster: dict[str, Any]) -> Group:
     workers = cluster["workers"]
     table = Table(*COLUMNS, "KV out", "KV in", box=None, pad_edge=False)
     for worker in workers:
-        cells = [column.format_map(worker) for column in COLUMNS.values()]
         # As Text, so that nothing a worker says is read as markup.
-        table.add_row(
-            *map(Text, cells), decimal(worker["kv_bytes_sent"]), decimal(worker["kv_bytes_received"])
-        )
+        cells = [Text(column.format_map(worker)) for column in COLUMNS.values()]
+        table.add_row(*cells, decimal(worker["kv_bytes_sent"]), decimal(worker["kv_bytes_received"]))
     models = sorted({f"{worker['model']} ({worker['dtype']} on {worker['device']})" for worker in workers})
     notes = [f"{worker['id']} {worker['unpaired']}" for worker in workers if worker["unpaired"]]
-    notes += [
-        f"{worker['id']} has {pages} pages in quarantine"
-        for worker in workers
-        if (pages := worker["pages"]["quarantined"])
-    ]
+    quarantined = ((worker["id"], worker["pages"]["quarantined"]) for worker in workers)
+    notes += [f"{name} has {pages} pages in quarantine" for name, pages in quarantined if pages]
     notes += [f"{each['id']} is becoming a {each['becoming']} worker" for each in workers if each["becoming"]]
     notes += [f"{each['url']} is unreachable: {each['reason']}" for each in cluster["unreachable"]]
-    heading = (
-        f"{', '.join(models) or 'no workers'}: {cluster['requests']} requests, {cluster['retries']} retries"
-    )
-    return Group(Text(heading), table, *map(Text, notes))
+    totals = f"{cluster['requests']} requests, {cluster['retries']} retries"
+    return Group(Text(f"{', '.join(models) or 'no workers'}: {totals}"), table, *map(Text, notes))

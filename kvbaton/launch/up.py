@@ -67,12 +67,7 @@ class _Child:
     """Its port stays open here, so that each of its lives has the same address."""
 
     def __init__(
-        self,
-        name: str,
-        command: str,
-        settings: Settings,
-        listener: socket.socket,
-        environment: dict[str, str],
+        self, name: str, command: str, settings: Settings, listener: socket.socket, **environment: str
     ) -> None:
         self.wanted = True
         self.name, self.command, self.url = name, command, network.local_url(listener)
@@ -122,7 +117,7 @@ def _start_workers(fleet: Fleet) -> list[_Child]:
         environment = {"OMP_NUM_THREADS": str(threads)}
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if gpus else {}
         settings = replace(worker, threads=threads, workers_per_device=share.workers_per_device)
-        children.append(_Child(name, role, settings, network.listen(worker.host, 0, "--port"), environment))
+        children.append(_Child(name, role, settings, network.listen(worker.host, 0, "--port"), **environment))
     return children
 
 
@@ -131,7 +126,7 @@ async def _supervise(fleet: Fleet, settings: BalancerSettings, listener: socket.
     workers = _start_workers(fleet)
     urls = {role: tuple(each.url for each in workers if each.command == role) for role in dict(fleet)}
     settings = replace(settings, wait_for_workers=len(workers), **({} if settings.etcd else urls))
-    balancer = _Child("lb", "lb", settings, listener, {})
+    balancer = _Child("lb", "lb", settings, listener)
     children = [*workers, balancer]
 
     async def watch() -> None:
@@ -167,11 +162,8 @@ async def _until_ready(url: str, key: str | None, pids: set[int]) -> None:
 
 
 def _welcome(url: str, model: str, needs_key: bool) -> str:
-    body = {
-        "model": model,
-        "messages": [{"role": "user", "content": "What is a relay race?"}],
-        "max_tokens": 64,
-    }
+    question = {"role": "user", "content": "What is a relay race?"}
+    body = {"model": model, "messages": [question], "max_tokens": 64}
     key = '-H "Authorization: Bearer $KVBATON_API_KEY" ' if needs_key else ""
     return (
         f"\nkvbaton is ready at {url}. Try:\n\n"

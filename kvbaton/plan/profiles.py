@@ -50,9 +50,8 @@ def read_profile(path: Path) -> Profile:
         raise UserError(f"{path} is not UTF-8 text. {SAVE}") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"{path} is not a profile: {error}. {SAVE}") from None
-    if not all(
-        each.costs.knows_prompts and each.costs.knows_streams for each in (profile.prefill, profile.decode)
-    ):
+    both = profile.prefill.costs, profile.decode.costs
+    if not all(costs.knows_prompts and costs.knows_streams for costs in both):
         raise UserError(f"{path} has no costs for prompts, or none for streams. {SAVE}")
     return profile
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.table import Table
 
-from common.errors import UserError
 from common.profile import Profile
 from common.settings import BalancerSettings
+from kvbaton.files import save_plot
 from kvbaton.plan.verdict import ATTAINMENT, PEAK_S, Spread, Verdict
 from kvbaton.plan.workload import Workload
 
@@ -42,9 +42,7 @@ def _latencies(verdict: Verdict) -> dict[str, tuple[str, Spread | None]]:
 def print_json(plan: Plan) -> None:
     def described(verdict: Verdict) -> dict[str, Any]:
         plain = {name: value for name, value in verdict._asdict().items() if not isinstance(value, list)}
-        spreads = {
-            f"{name}_s": spread and spread._asdict() for name, (_, spread) in _latencies(verdict).items()
-        }
+        spreads = {f"{name}_s": each and each._asdict() for name, (_, each) in _latencies(verdict).items()}
         return plain | {"meets_targets": verdict.meets_targets} | spreads
 
     whole = {
@@ -57,12 +55,8 @@ def print_json(plan: Plan) -> None:
         "itl_slo": plan.settings.itl_slo,
         **{name: verdict and described(verdict) for name, verdict in plan.fleets.items()},
     }
-    last = (
-        {"highest_rate": plan.highest_rate}
-        if "given" in plan.fleets
-        else {"splitting_pays": plan.splitting_pays}
-    )
-    print(json.dumps(whole | last, indent=2))
+    answer = "highest_rate" if "given" in plan.fleets else "splitting_pays"
+    print(json.dumps(whole | {answer: getattr(plan, answer)}, indent=2))
 
 
 def print_table(plan: Plan) -> None:
@@ -135,10 +129,8 @@ def plot(plan: Plan, path: str) -> None:
     for name, verdict in plan.found.items():
         for axes, values in (first, verdict.first_tokens), (pause, verdict.pauses):
             axes.ecdf(values or [0], label=f"{name}: {verdict.prefill} + {verdict.decode}")
-    for axes, label, target in (
-        (first, "first token", plan.settings.ttft_slo),
-        (pause, "longest pause", plan.settings.itl_slo),
-    ):
+    targets = {"first token": plan.settings.ttft_slo, "longest pause": plan.settings.itl_slo}
+    for axes, (label, target) in zip((first, pause), targets.items(), strict=True):
         axes.axvline(target, color="grey", linestyle="--")
         axes.axhline(ATTAINMENT, color="grey", linestyle="--")
         axes.set(xlabel=f"{label}, seconds", xlim=(0, 2 * target))
@@ -146,7 +138,4 @@ def plot(plan: Plan, path: str) -> None:
     first.legend(loc="lower right")
     title = f"{plan.profile.model} on {plan.profile.hardware}{', an estimate' * plan.profile.estimate}"
     figure.suptitle(title, parse_math=False)
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Give --plot another file.") from None
+    save_plot(figure, path)

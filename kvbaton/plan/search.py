@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from statistics import fmean
 
 from msgspec.structs import replace
 
@@ -20,13 +20,6 @@ RATE_PRECISION = 1.03
 RATE_RANGE = 1024  # times slower or faster than the workload
 
 Progress = Callable[[str, int], None]  # which replay is under way, and how many of its requests have come
-
-
-class _Needs(NamedTuple):
-    """The workers that the mean load would keep busy."""
-
-    reading: float
-    writing: float
 
 
 class Planner:
@@ -53,22 +46,19 @@ class Planner:
 
     def split(self) -> Verdict | None:
         """Each fleet as small as it can be beside an ample other, and then one traded against the other."""
-        reading, writing = map(math.ceil, self._needs())
-        ample = next(
-            (times for times in (2, 4, HOPELESS) if self._meets(times * reading, times * writing)), 0
-        )
+        prefills, decodes = map(math.ceil, self._needs())
+        ample = next((each for each in (2, 4, HOPELESS) if self._meets(each * prefills, each * decodes)), 0)
         if not ample:
             return None
-        decode = min(ample * writing, MAX_WORKERS)
-        prefill = _least(lambda size: self._meets(size, decode), reading, ample * reading)
+        decode = min(ample * decodes, MAX_WORKERS)
+        prefill = _least(lambda size: self._meets(size, decode), prefills, ample * prefills)
         assert prefill
         best, each = self._tried[prefill, decode], self._profile.decode.devices
         while most := min(decode, (best.devices - prefill * self._profile.prefill.devices - 1) // each):
-            if most < 0 or not (fewer := _least(partial(self._meets, prefill), most, most)):
-                if prefill > best.prefill:
-                    break
-            else:
+            if most > 0 and (fewer := _least(partial(self._meets, prefill), most, most)):
                 best = self._tried[prefill, fewer]
+            elif prefill > best.prefill:
+                break
             prefill += 1
         return best
 
@@ -87,30 +77,25 @@ class Planner:
 
     def check_reachable(self) -> None:
         """Refuses at once what no number of workers could do, each request alone and its prefix cached."""
-        prefill, decode, settings = self._profile.prefill, self._profile.decode, self._settings
+        decode, ttft, itl = self._profile.decode, self._settings.ttft_slo, self._settings.itl_slo
+        both = self._profile.prefill.costs, decode.costs
         longest, requests = min(decode.max_model_len, decode.pool_tokens), self._workload.requests
         causes = {
             f"are longer than the {longest:,} tokens that a worker holds. Use larger workers": [
                 each.input_tokens + each.output_tokens > longest for each in requests
             ],
-            f"would wait over {settings.ttft_slo:g} s on an idle worker. Raise --ttft-slo": [
-                min(
-                    worker.costs.step + worker.costs.of_prompt(cached, each.input_tokens)
-                    for worker in (prefill, decode)
-                )
-                > settings.ttft_slo
+            f"would wait over {ttft:g} s on an idle worker. Raise --ttft-slo": [
+                min(costs.step + costs.of_prompt(cached, each.input_tokens) for costs in both) > ttft
                 for each, cached in zip(requests, self._reusable(), strict=True)
             ],
-            f"would pause over {settings.itl_slo:g} s with a worker to themselves. Raise --itl-slo": [
-                each.output_tokens > 1 and decode.costs.of_streams(1, each.input_tokens) > settings.itl_slo
+            f"would pause over {itl:g} s with a worker to themselves. Raise --itl-slo": [
+                each.output_tokens > 1 and decode.costs.of_streams(1, each.input_tokens) > itl
                 for each in requests
             ],
         }
         for cause, missed in causes.items():
             if sum(missed) > self._may_miss:
-                raise UserError(
-                    f"no fleet meets the targets: {sum(missed) / len(missed):.0%} of the requests {cause}."
-                )
+                raise UserError(f"no fleet meets the targets: {fmean(missed):.0%} of the requests {cause}.")
 
     @property
     def _may_miss(self) -> float:
@@ -131,17 +116,16 @@ class Planner:
             seen.update(request.names)
         return reusable
 
-    def _needs(self) -> _Needs:
-        decode, reading, writing = self._profile.decode, 0.0, 0.0
+    def _needs(self) -> tuple[float, float]:
+        """The prefill and the decode workers that the mean load would keep busy."""
+        decode, prefilling, decoding = self._profile.decode, 0.0, 0.0
+        limits = self._settings.itl_slo, decode.max_running, decode.pool_tokens
         for request, cached in zip(self._workload.requests, self._reusable(), strict=True):
-            reading += self._profile.prefill.costs.of_prompt(cached, request.input_tokens)
+            prefilling += self._profile.prefill.costs.of_prompt(cached, request.input_tokens)
             context = request.input_tokens + request.output_tokens // 2
-            limits = decode.max_running, decode.pool_tokens
-            writing += request.output_tokens / decode.costs.best_rate(
-                context, self._settings.itl_slo, *limits
-            )
+            decoding += request.output_tokens / decode.costs.best_rate(context, *limits)
         seconds = self._workload.seconds + self._settings.ttft_slo
-        return _Needs(max(reading / seconds, 0.01), max(writing / seconds, 0.01))
+        return max(prefilling / seconds, 0.01), max(decoding / seconds, 0.01)
 
 
 def _least(meets: Callable[[int], bool], guess: int, most: int) -> int | None:

@@ -1,7 +1,5 @@
 """`kvbaton bench serve`: from flags to runs, and from runs to a table, JSON or a plot."""
 
-import resource
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -16,6 +14,7 @@ from kvbaton.bench.serve.client import Client
 from kvbaton.bench.serve.load import Load, warm_up
 from kvbaton.bench.serve.results import Report, Run, Slo, goodput, read_report
 from kvbaton.files import check_plot
+from kvbaton.launch.serve import allow_open_files
 
 MADE_UP = "input_tokens", "prefix_tokens", "prefixes", "turns"
 CONFLICTS = {"trace": (*MADE_UP, "output_tokens", "prompts"), "prompts": MADE_UP}
@@ -68,7 +67,7 @@ def _measure(settings: ServeSettings, given: Given) -> Report:
         extra_body=settings.extra_body,
         timeout=settings.timeout,
     )
-    _allow_connections()
+    allow_open_files(MAX_IN_FLIGHT + 100)  # or requests would fail that the server never saw
     warm_up(client)
     console = Console(stderr=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
@@ -80,7 +79,7 @@ def _measure(settings: ServeSettings, given: Given) -> Report:
         def advance(title: str, ended: int) -> None:
             progress.update(task, description=title, completed=ended)
 
-        runs = list(_runs(Load(client, workload, slo, advance), settings))
+        runs = _runs(Load(client, workload, slo, advance), settings)
     recorded = given | {"timeout": settings.timeout}
     return Report(
         label=given.get("label", client.address),
@@ -102,21 +101,10 @@ def _workload(settings: ServeSettings) -> workloads.Workload:
     return workloads.made_up(requests or 100, settings.input_tokens, outputs, seed=seed, **shape)
 
 
-def _runs(load: Load, settings: ServeSettings) -> Iterator[Run]:
+def _runs(load: Load, settings: ServeSettings) -> list[Run]:
     if settings.rate or settings.concurrency:
-        yield from map(load.in_a_loop, settings.concurrency)
-        yield from map(load.at_rate, settings.rate)
-    elif load.slo:
-        yield from load.find_goodput()
-    elif load.workload.recorded_rate:
-        yield load.at_rate(load.workload.recorded_rate)
-    else:
-        yield load.in_a_loop(1)
-
-
-def _allow_connections() -> None:
-    """The usual limit of 1,024 open files would fail requests that the server never saw."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_IN_FLIGHT + 100
-    if 0 <= allowed < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if most < 0 else min(wanted, most), most))
+        return [*map(load.in_a_loop, settings.concurrency), *map(load.at_rate, settings.rate)]
+    if load.slo:
+        return load.find_goodput()
+    rate = load.workload.recorded_rate
+    return [load.at_rate(rate) if rate else load.in_a_loop(1)]

@@ -144,6 +144,5 @@ def _spread(seconds: list[float]) -> Spread | None:
     if not seconds:
         return None
     values = np.array(seconds) * 1000
-    return Spread(
-        *(round(float(each), 3) for each in (values.mean(), *np.percentile(values, [50, 90, 99, 100])))
-    )
+    figures = values.mean(), *np.percentile(values, [50, 90, 99, 100])
+    return Spread(*(round(float(each), 3) for each in figures))

@@ -1,5 +1,6 @@
 """Nonsense on every port of a pair that has no secret. Afterwards the same processes must still serve."""
 
+import asyncio
 import contextlib
 import json
 import socket
@@ -9,9 +10,23 @@ import msgspec
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from common import links
-from common.messages import Cancel, Decode, Job, Migrate, Peer, Ping, PrefixFetch, Sampling, Submit
+from common.messages import (
+    Cancel,
+    Decode,
+    Failed,
+    FromWorker,
+    Job,
+    Migrate,
+    Peer,
+    Ping,
+    PrefixFetch,
+    Sampling,
+    Submit,
+    Tokens,
+)
 from kvtransfer.backends import tcp
 from kvtransfer.protocol import Claim, ClaimPrefix, Release
 from loadbalancer.http.admin import AbortRequest, RoleRequest
@@ -214,3 +229,37 @@ def test_a_damaged_body_gets_no_5xx(pair, route, damage):
     for at, instead in damage:
         body[at % len(body) : at % len(body) + 1] = instead
     assert pair.lb.http.post(route, content=bytes(body)).status_code < 500
+
+
+JOB = Job("a", [1, 2, 3], 1)
+
+
+@pytest.fixture(scope="module")
+def address(tiny):
+    with ForkedServer("decode", "--model", tiny) as worker:
+        yield worker.ready().http.get("/info").json()["control"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"sampling": Sampling(temperature=101)}, "cannot decode"),
+        ({"sampling": Sampling(seed=2**64)}, "cannot be encoded"),
+        ({"cache_salt": "\ud800"}, "cannot be encoded"),
+        ({"grammar": links.MAX_MESSAGE_BYTES}, "a worker accepts"),
+    ],
+)
+def test_its_requests_fail_and_the_link_serves_on(address, changes, reason):
+    async def exchange():
+        with contextlib.closing(links.Link(address, FromWorker, None)) as link:
+            link.send(Submit(replace(JOB, **changes), 3, choices={"a": 0, "b": 1}))
+            link.send(Submit(replace(JOB, id=reason), 0))
+            answers = [await link.receive()]
+            while not isinstance(answers[-1], Tokens):
+                answers.append(await link.receive())
+            return [each for each in answers if isinstance(each, Failed)]
+
+    changes = changes | {"grammar": "x" * changes.get("grammar", 0)}
+    failures = asyncio.run(asyncio.wait_for(exchange(), 60))
+    assert [(each.request, each.attempt) for each in failures] == [("a", 3), ("b", 3)]
+    assert all(reason in each.reason and each.fault == "invalid_request" for each in failures)

@@ -3,6 +3,8 @@
 import contextlib
 import random
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -154,3 +156,27 @@ def test_ranks_that_copy_a_kv_head_must_round_alike(tmp_path):
         for node in (first, second):
             assert node.process.wait(90) == 1
             assert "rank 1 runs torch on cpu and rank 0 cpu-portable on cpu" in node.output()
+
+
+RANKS = """
+import os, socket, torch
+from engine.parallel.group import Meeting
+from engine.parallel.shard import Shard
+
+listener = socket.create_server(("127.0.0.1", 0))
+port, rank = listener.getsockname()[1], next((rank for rank in (1, 2) if not os.fork()), 0)
+meeting = Meeting(Shard(rank, 3), "127.0.0.1", "127.0.0.1", port, None if rank else listener)
+group = meeting.attend(torch.device("cpu"), in_order=True)
+parts = torch.randn(3, 50, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
+together = group.sum(parts[rank].clone())
+apart = torch.cat([group.sum(row[None].clone()) for row in parts[rank]])
+if rank == 0:
+    right = torch.allclose(together.float(), parts.float().sum(0), 0.01)
+    print(torch.equal(together, apart), right, flush=True)
+    os.wait(), os.wait()
+os._exit(0)
+"""
+
+
+def test_a_sum_across_three_ranks_does_not_follow_the_batch():
+    assert subprocess.check_output([sys.executable, "-c", RANKS], text=True, timeout=200) == "True True\n"

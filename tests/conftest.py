@@ -10,6 +10,8 @@ from common import hub
 from common.settings import DEFAULT_MODEL
 from kvtransfer import hardware
 
+LONG_FOLDERS = {"cluster", "deploy"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
@@ -26,6 +28,12 @@ def pytest_configure(config):
     # SIGHUP ends a frozen orphan. Servers would inherit that nohup ignores it, but they inherit no handler.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that the short ones keep every core busy to the end."""
+    items.sort(key=lambda item: item.path.parent.name not in LONG_FOLDERS)
 
 
 @pytest.fixture(scope="session")

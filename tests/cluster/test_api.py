@@ -12,6 +12,7 @@ import pytest
 
 from common.settings import DEFAULT_MODEL
 from engine.kernels.cpu import usable_instruction_sets
+from tests.support.forked import run_forked
 from tests.support.processes import KVBATON, Server, eventually
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -252,7 +253,7 @@ def test_a_client_that_leaves_in_mid_prompt_stops_both_workers(server):
 def test_status_shows_the_tuned_kernels(server):
     table = subprocess.check_output([*KVBATON, "status", "--url", server.url], text=True)
     assert table.count(f"cpu-{usable_instruction_sets()[-1]}") == 2
-    cluster = json.loads(subprocess.check_output([*KVBATON, "status", "--url", server.url, "--json"]))
+    cluster = json.loads(run_forked("status", "--url", server.url, "--json").stdout)
     assert [row["role"] for row in cluster["workers"]] == ["prefill", "decode"]
     for row in cluster["workers"]:
         assert row["id"] in table
@@ -265,3 +266,7 @@ def test_status_shows_the_tuned_kernels(server):
 def test_the_printed_curl_line_works(server):
     line = eventually(lambda: [line for line in server.output().splitlines() if "curl" in line])[0]
     assert json.loads(subprocess.check_output(line, shell=True))["choices"][0]["message"]["content"]
+
+
+def test_the_secret_that_up_makes_is_on_no_command_line(server):
+    assert not re.search("[0-9a-f]{64}", str([each.cmdline() for each in server.family()]))

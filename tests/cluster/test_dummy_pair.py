@@ -13,6 +13,7 @@ from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.runner.runner import Runner, allocate_pool
+from tests.support.forked import ForkedServer
 from tests.support.models import span
 from tests.support.processes import Server, at_once
 
@@ -48,7 +49,8 @@ def test_each_token_is_the_oracles_best(tmp_path, device, dtype, margin):
         "--max-running-requests",
         16,
     )
-    with Server("up", "--model", tmp_path, "--load-format", "dummy", *flags, device=device) as server:
+    kind = Server if device == "cuda" else ForkedServer
+    with kind("up", "--model", tmp_path, "--load-format", "dummy", *flags, device=device) as server:
         server.ready(timeout=200)
         answers = at_once(lambda prompt: server.tokens(prompt, 20), prompts)
         prefill, decode = server.idle()

@@ -12,7 +12,7 @@ from common.tasks import race
 from tests.support.etcd import EtcdServer
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy
-from tests.support.processes import Server, eventually, free_port
+from tests.support.processes import eventually, free_port
 
 PROMPT = list(range(20))
 # As stored by format version 1, which every later release must read.
@@ -58,7 +58,7 @@ def test_a_worker_started_later_gets_work_and_one_that_stops_gets_none(etcd, tin
 
 
 def test_serving_goes_on_while_etcd_is_down_or_wiped(etcd, tiny):
-    with Server("up", "--model", tiny, "--etcd", etcd.url, "--etcd-prefix", "/ours") as cluster:
+    with ForkedServer("up", "--model", tiny, "--etcd", etcd.url, "--etcd-prefix", "/ours") as cluster:
         cluster.ready()
         etcd.stop()
         etcd.wipe()
@@ -160,7 +160,7 @@ def test_processes_that_start_before_etcd_wait_for_it(tiny, tmp_path):
     with (
         ForkedServer("lb", "--etcd", etcd.url) as balancer,
         ForkedServer("decode", "--model", tiny, "--etcd", etcd.url) as worker,
-        Server("up", "--model", tiny, "--prefill", 0, "--etcd", etcd.url, "--etcd-prefix", "/up") as up,
+        ForkedServer("up", "--model", tiny, "--prefill", 0, "--etcd", etcd.url, "--etcd-prefix", "/up") as up,
     ):
         for server in (balancer, worker, up):
             server.ready("/health")
@@ -179,7 +179,7 @@ def test_sigterm_ends_the_wait_for_an_etcd_that_never_answers(tiny):
         servers = [
             stack.enter_context(ForkedServer("lb", *flags)),
             stack.enter_context(ForkedServer("prefill", "--model", tiny, *flags)),
-            stack.enter_context(Server("up", "--model", tiny, "--prefill", 0, *flags)),
+            stack.enter_context(ForkedServer("up", "--model", tiny, "--prefill", 0, *flags)),
         ]
         for server in servers:
             server.ready("/health")

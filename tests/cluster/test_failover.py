@@ -142,36 +142,35 @@ def test_a_long_step_is_not_silence_but_a_stuck_one_ends_its_worker(tiny, faults
 
 LONG_PROMPT = random.Random(0).choices(range(500), k=150)
 OPTIONS = {"logprobs": 5, "temperature": 1, "seed": 1}
-SCORED_TOKENS = 400
 
 
 def scored(events):
     return [(token_of(event), event["choices"][0]["logprobs"]["top_logprobs"]) for event in events]
 
 
-def answer(server, prompt=LONG_PROMPT, tokens=SCORED_TOKENS):
+def answer(server, prompt=LONG_PROMPT, tokens=TOKENS):
     with server.stream(prompt, tokens, **OPTIONS) as events:
         return scored(events)
 
 
-def test_batching_chunking_caching_and_a_killed_worker_change_no_bit(tiny):
+def test_batching_chunking_caching_and_a_killed_worker_change_no_bit(tiny, faults):
     """In bfloat16, where any other order of a sum soon shows. Log-probabilities are compared bit for bit."""
     flags = "--model", tiny, "--dtype", "bfloat16", "--deterministic"
     with (
         ForkedServer("decode", *flags) as whole,
         ForkedServer("prefill", *flags, "--chunked-prefill-size", 7) as prefill,
-        ForkedServer("decode", *flags, "--chunked-prefill-size", 33) as doomed,
+        ForkedServer("decode", *flags, "--chunked-prefill-size", 33, prepare=[faults]) as doomed,
         ForkedServer("lb", "--decode", whole.url) as alone,
         ForkedServer(
             "lb", "--prefill", prefill.url, "--decode", doomed.url, "--disaggregate", "always"
         ) as split,
     ):
         expected = answer(alone.ready())
-        assert len(expected) == SCORED_TOKENS
-        crowd = at_once(lambda start: answer(split.ready(), LONG_PROMPT[start:], 60), [3, 0, 50, 149, 20])
-        assert crowd[1] == expected[:60]
+        assert len(expected) == TOKENS
+        crowd = at_once(lambda start: answer(split.ready(), LONG_PROMPT[start:], 30), [3, 0, 50, 149, 20])
+        assert crowd[1] == expected[:30]
 
-        with split.stream(LONG_PROMPT, SCORED_TOKENS, **OPTIONS) as events:
+        with faults.slow_steps(), split.stream(LONG_PROMPT, TOKENS, **OPTIONS) as events:
             begun = [next(events) for _ in range(5)]
             os.kill(doomed.process.pid, signal.SIGKILL)
             split.http.post("/register", json={"mode": "decode", "registry_url": whole.url})

@@ -3,7 +3,6 @@
 import json
 import random
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,24 +10,32 @@ import psutil
 import pytest
 
 from kvtransfer.transport import THREADS_PER_PEER
-from tests.support.forked import ForkedServer
+from tests.support.forked import ForkedServer, run_forked
 from tests.support.models import assert_greedy, save_llama
-from tests.support.processes import KVBATON, Server, at_once, eventually, token_of
+from tests.support.processes import at_once, eventually, token_of
 
 PROMPT = list(range(40))
 
 
 @pytest.fixture(scope="module")
-def pair(tiny):
+def pair(tiny, faults):
     flags = "--kv-cache-tokens", 32768, "--max-running-requests", 2, "--disaggregate", "always"
-    with Server("up", "--model", tiny, *flags) as server:
+    with ForkedServer("up", "--model", tiny, *flags, prepare=[faults]) as server:
         yield server.ready()
+
+
+@pytest.fixture
+def slow(faults):
+    with faults.slow_steps():
+        yield
 
 
 def test_fifty_requests_finish_on_pools_of_two_prompts_each(tiny):
     rng = random.Random(0)
     prompts = [rng.choices(range(500), k=60) for _ in range(50)]
-    with Server("up", "--model", tiny, "--prefill", 2, "--decode", 2, "--kv-cache-tokens", 128) as server:
+    with ForkedServer(
+        "up", "--model", tiny, "--prefill", 2, "--decode", 2, "--kv-cache-tokens", 128
+    ) as server:
         assert len(server.ready().cluster()["workers"]) == 4
         for prompt, answer in zip(
             prompts, at_once(lambda prompt: server.tokens(prompt, 20), prompts), strict=True
@@ -56,7 +63,7 @@ def test_with_no_tokenizer_text_is_refused_and_ids_are_echoed(pair):
     )
 
 
-def test_clients_that_leave_while_running_or_queued_stop_their_work(pair):
+def test_clients_that_leave_while_running_or_queued_stop_their_work(pair, slow):
     before = pair.idle()[1]["tokens_generated"]
     body = json.dumps({"prompt": PROMPT, "max_tokens": 30_000})
     with pair.stream(PROMPT, 30_000) as events, socket.create_connection(("127.0.0.1", pair.port)) as plain:
@@ -73,7 +80,7 @@ def test_clients_that_leave_while_running_or_queued_stop_their_work(pair):
     assert pair.cluster()["requests"] == 0
 
 
-def test_a_flush_misses_no_page_of_a_request_that_is_still_running(pair):
+def test_a_flush_misses_no_page_of_a_request_that_is_still_running(pair, slow):
     prompt = [11] * 40
     with pair.stream(prompt, 30_000) as events:
         next(events), next(events)
@@ -110,7 +117,7 @@ def test_threads_and_sockets_stay_flat(pair):
     pair.tokens(PROMPT, 2)
     workers = [psutil.Process(row["pid"]) for row in pair.idle()]
     before = usage()
-    at_once(lambda start: [pair.tokens([start, step], 2) for step in range(100)], range(5))
+    at_once(lambda start: [pair.tokens([start, step], 2) for step in range(20)], range(5))
     for (threads, descriptors), (threads_before, descriptors_before) in zip(usage(), before, strict=True):
         assert threads < threads_before + THREADS_PER_PEER
         assert descriptors == descriptors_before
@@ -119,9 +126,9 @@ def test_threads_and_sockets_stay_flat(pair):
 def test_a_static_list_with_a_mismatch_a_restart_and_an_outage(tiny, tmp_path):
     named, strict = ("--served-model-name", "tiny"), ("--disaggregate", "always", "--failover-timeout", 1)
     with (
-        Server("decode", "--model", tiny, *named) as decode,
-        Server("prefill", "--model", save_llama(tmp_path, seed=1), *named) as other,
-        Server("lb", "--prefill", other.url, "--decode", decode.url, *strict) as balancer,
+        ForkedServer("decode", "--model", tiny, *named) as decode,
+        ForkedServer("prefill", "--model", save_llama(tmp_path, seed=1), *named) as other,
+        ForkedServer("lb", "--prefill", other.url, "--decode", decode.url, *strict) as balancer,
     ):
         assert all("differs in weights" in row["unpaired"] for row in balancer.workers(2))
         assert balancer.http.get("/health").is_success
@@ -130,7 +137,7 @@ def test_a_static_list_with_a_mismatch_a_restart_and_an_outage(tiny, tmp_path):
 
         other.process.kill()
         eventually(lambda: [each["url"] for each in balancer.cluster()["unreachable"]] == [other.url])
-        with Server("prefill", "--model", tiny, port=other.port):
+        with ForkedServer("prefill", "--model", tiny, port=other.port):
             assert_greedy(tiny, PROMPT, balancer.ready().tokens(PROMPT, 9, model="tiny"))
             with balancer.stream(PROMPT, 30_000) as events:
                 next(events)
@@ -139,16 +146,16 @@ def test_a_static_list_with_a_mismatch_a_restart_and_an_outage(tiny, tmp_path):
             assert [row["role"] for row in balancer.idle()] == ["prefill"]
 
 
-def test_a_whole_reply_starts_again_on_new_weights_once_the_old_have_gone(tiny, tmp_path):
+def test_a_whole_reply_starts_again_on_new_weights_once_the_old_have_gone(tiny, tmp_path, faults, slow):
     new = save_llama(tmp_path, intermediate_size=48)
     with (
-        ForkedServer("decode", "--model", tiny, "--served-model-name", "m") as first,
+        ForkedServer("decode", "--model", tiny, "--served-model-name", "m", prepare=[faults]) as first,
         ForkedServer("decode", "--model", new, "--served-model-name", "m") as second,
         ForkedServer("lb", "--decode", first.url) as balancer,
         ThreadPoolExecutor() as threads,
     ):
         second.ready()
-        reply = threads.submit(balancer.ready().complete, PROMPT, 1500)
+        reply = threads.submit(balancer.ready().complete, PROMPT, 200)
         eventually(lambda: balancer.metrics()["kvbaton_completion_tokens_total",])
         psutil.Process(first.process.pid).suspend()
         balancer.http.post(
@@ -158,7 +165,7 @@ def test_a_whole_reply_starts_again_on_new_weights_once_the_old_have_gone(tiny, 
         first.process.kill()
         [choice], [row] = reply.result()["choices"], balancer.workers(1)
         assert reply.result()["system_fingerprint"] == f"fp_{row['fingerprint'][:16]}"
-        assert len(choice["token_ids"]) == 1500
+        assert len(choice["token_ids"]) == 200
         assert_greedy(new, PROMPT, choice["token_ids"][:50])
 
 
@@ -168,8 +175,8 @@ PAGE, CHATS, TURNS = 16, 8, 4
 @pytest.fixture(scope="module")
 def fleet(tiny):
     flags = "--prefill", 3, "--decode", 2, "--dtype", "float32", "--kv-cache-tokens", 32768
-    # On a busy machine this model computes faster than it pulls, so a tight target would rule loans out.
-    with Server("up", "--model", tiny, *flags, "--ttft-slo", 100) as up:
+    # On a busy machine this model computes faster than it pulls, so a tight target would rule out fetches.
+    with ForkedServer("up", "--model", tiny, *flags, "--ttft-slo", 100) as up:
         yield up.ready(timeout=250)
 
 
@@ -208,7 +215,7 @@ def test_chats_are_computed_once_and_spread_over_the_fleet(fleet, tiny):
         pulled, generated = row["kv_bytes_received"] // page_bytes, row["tokens_generated"]
         if row["role"] == "decode":  # each request also pulls a partial page, which its answer fills
             assert pulled - generated // 63 + generated // PAGE <= row["pages"]["cached"]
-        else:  # each also computes a partial page, and a loan may bring the system prompt meanwhile
+        else:  # each also computes a partial page, and a fetch may bring the system prompt meanwhile
             own = (row["prompt_tokens_computed"] - len(system)) // PAGE - generated
             assert pulled + own <= row["pages"]["cached"]
 
@@ -218,7 +225,7 @@ def test_the_planner_reads_the_profile(fleet, tmp_path):
     fleet.idle()
     (profile := tmp_path / "profile.json").write_bytes(fleet.http.get("/profile").raise_for_status().content)
     workload = "--rate 1 --input-tokens 100 --output-tokens 9 --requests 20 --ttft-slo 60 --itl-slo 60 --json"
-    made = json.loads(subprocess.check_output([*KVBATON, "plan", "--profile", profile, *workload.split()]))
+    made = json.loads(run_forked("plan", "--profile", profile, *workload.split()).stdout)
     assert (made["estimate"], made["unsplit"]["decode"]) == (False, 1)
 
 

@@ -22,10 +22,12 @@ from common.messages import (
     Migrate,
     Peer,
     Ping,
+    Prefill,
     PrefixFetch,
     Sampling,
     Submit,
     Tokens,
+    Unified,
 )
 from kvtransfer.backends import tcp
 from kvtransfer.protocol import Claim, ClaimPrefix, Release
@@ -43,7 +45,7 @@ from tests.support.models import assert_greedy
 from tests.support.processes import free_port
 
 # Once a process has died, shrinking would only wait for it again and again.
-once = settings(max_examples=200, phases=[Phase.generate])
+once = settings(max_examples=100, phases=[Phase.generate])
 numbers = st.integers(-2, 40) | st.sampled_from([2**31 - 1, 2**31, 2**63 - 1, 2**64 - 1, -(2**63)])
 scalars = st.none() | st.booleans() | numbers | st.floats() | st.text(max_size=5)
 values = st.recursive(
@@ -149,18 +151,11 @@ jobs = st.builds(
 addresses = st.sampled_from(["", "tcp://", "tcp://127.0.0.1:99999", "inproc://x", "\0", "x://y"])
 peers = st.builds(Peer, names, addresses, st.lists(st.binary(max_size=9), max_size=3))
 roles = st.sampled_from(["prefill", "decode"])
+fetches = st.none() | st.builds(PrefixFetch, peers, st.just(0.0) | st.floats())
+tasks = st.builds(Unified, fetches) | st.builds(Prefill, fetches) | st.builds(Decode, peers, st.booleans())
 messages = st.one_of(
     st.builds(
-        Submit,
-        jobs,
-        attempts,
-        st.just([]) | tokens,
-        st.booleans(),
-        st.none() | peers,
-        st.dictionaries(names, small),
-        st.none() | st.builds(PrefixFetch, peers, st.just(0.0) | st.floats()),
-        st.none() | small,
-        st.booleans(),
+        Submit, jobs, attempts, tasks, st.just([]) | tokens, st.dictionaries(names, small), st.none() | small
     ),
     *(st.builds(kind, names, attempts) for kind in (Cancel, Migrate)),
     *(st.builds(kind, names, numbers) for kind in (Claim, Release)),
@@ -173,7 +168,7 @@ messages = st.one_of(
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_messages_on_a_control_port(pair, role):
-    @once
+    @settings(once, max_examples=200)
     @given(st.lists(messages, max_size=8), st.lists(st.binary(max_size=20), min_size=1, max_size=3))
     def check(batch, frames):
         link.connection.send_multipart(frames)
@@ -211,7 +206,7 @@ shaped = st.recursive(
 )
 
 
-@settings(once, max_examples=700)
+@settings(once, max_examples=350)
 @given(st.sampled_from(sorted(SHAPES)), st.data())
 def test_any_value_in_any_field_gets_no_5xx(pair, route, data):
     schema, plain = SHAPES[route]

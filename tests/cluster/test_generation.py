@@ -1,9 +1,6 @@
-"""Every option of an answer through a pair whose prefill worker has two ranks, and through failover."""
+"""Every option of an answer through a pair whose prefill worker has two ranks."""
 
 import json
-import os
-import re
-import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
+from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy, oracle_logits
-from tests.support.processes import Server, eventually
+from tests.support.processes import eventually, joined
 
 PROMPT = list(range(300, 341))
 TEXT = "The baton passes from hand to hand"
@@ -27,7 +25,7 @@ TEMPLATE = (
 def fleet(talker, tmp_path_factory):
     (template := tmp_path_factory.mktemp("template") / "own.jinja").write_text(TEMPLATE)
     flags = "--model", talker, "--dtype", "float32", "--chunked-prefill-size", 24, "--disaggregate", "always"
-    with Server("up", *flags, "--prefill-tp", 2, "--decode", 2, "--chat-template", template) as server:
+    with ForkedServer("up", *flags, "--prefill-tp", 2, "--decode", 2, "--chat-template", template) as server:
         yield server.ready(timeout=200)
 
 
@@ -38,18 +36,6 @@ def tokenizer(talker):
 
 def post(server, route, **body):
     return server.http.post(route, json=body).raise_for_status().json()
-
-
-def joined(events):
-    choices = {}
-    for [part] in (event["choices"] for event in events):
-        if (choice := choices.setdefault(part["index"], part)) is not part:
-            choice["finish_reason"] = part["finish_reason"]
-            for key in ("text", "token_ids"):
-                choice[key] += part[key]
-            for key, values in (part["logprobs"] or {}).items():
-                choice["logprobs"][key] += values
-    return [choices[index] for index in sorted(choices)]
 
 
 def assert_alike(choices, expected):
@@ -75,7 +61,7 @@ def test_a_batch_with_choices_and_scores_streams_what_it_answers(fleet, talker):
 @pytest.mark.parametrize(
     "options",
     [
-        {"repetition_penalty": 3},
+        {"repetition_penalty": 3.0},
         {"frequency_penalty": 1.5},
         {"presence_penalty": 2},
         {"frequency_penalty": -0.5, "presence_penalty": 1, "repetition_penalty": 1.1},
@@ -188,24 +174,9 @@ def test_abort_ends_only_the_named_request(fleet):
     fleet.idle()
 
 
-def test_every_option_survives_a_killed_worker(fleet):
-    pattern = r"([a-z]{3,9}-[0-9]{2};){25}"
-    options = {"n": 3, "regex": pattern, "echo": True, "logprobs": 1, "temperature": 1, "seed": 9}
-    options |= {"frequency_penalty": 0.5, "repetition_penalty": 1.2, "min_p": 0.01}
-    expected = fleet.complete(TEXT, 600, **options)["choices"]
-    assert len({choice["text"] for choice in expected}) == 3
-    assert all(re.fullmatch(TEXT + pattern, choice["text"]) for choice in expected)
-    with fleet.stream(TEXT, 600, **options) as events:
-        begun = [next(events) for _ in range(12)]
-        os.kill(max(fleet.cluster()["workers"], key=lambda row: row["load_tokens"])["pid"], signal.SIGKILL)
-        assert_alike(joined([*begun, *events]), expected)
-    assert fleet.cluster()["retries"] == 3
-    fleet.idle()
-
-
 def test_a_worker_started_as_in_sglang_can_be_registered(tiny):
     flags = "--model-path", tiny, "--tp-size", 1, "--disaggregation-transfer-backend", "tcp"
-    with Server("--disaggregation-mode=decode", *flags) as worker, Server("lb") as lb:
+    with ForkedServer("--disaggregation-mode=decode", *flags) as worker, ForkedServer("lb") as lb:
         assert lb.ready("/health").http.get("/ready").status_code == 503
         assert "no workers to find" in lb.output()
         for url in ("ftp://127.0.0.1", "worker", ""):

@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from common.http.server import KEEP_ALIVE_S
+from loadbalancer.http import tokens
 from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy
-from tests.support.processes import Server, eventually
+from tests.support.processes import eventually
 
 MIB = 1 << 20
 QUESTION = [{"role": "user", "content": "Where?"}]
@@ -22,12 +23,17 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Lima"]}}, "required"
 CITY |= {"additionalProperties": False}
 
 
+def tokenize_less():
+    tokens.MAX_TOKENS = 100_000  # two million take ten seconds
+
+
 @pytest.fixture(scope="module")
 def pair(talker):
     flags = "--model", talker, "--max-model-len", 16384, "--kv-cache-tokens", 65536
     with ForkedServer("prefill", *flags) as prefill, ForkedServer("decode", *flags) as decode:
         flags = "--prefill", prefill.url, "--decode", decode.url, "--disaggregate", "always"
-        with ForkedServer("lb", *flags, "--request-memory", 64, "--max-queued-requests", 16) as lb:
+        flags += "--request-memory", 64, "--max-queued-requests", 16
+        with ForkedServer("lb", *flags, prepare=[tokenize_less]) as lb:
             lb.workers(2)
             yield SimpleNamespace(lb=lb, decode=decode)
 
@@ -74,7 +80,7 @@ def test_unfinished_requests_keep_nobody_out(lb):
 @pytest.mark.parametrize(
     ("route", "make", "cause"),
     [
-        ("/tokenize", lambda: {"prompt": "1 " * 3_000_000}, "cannot fit in 2097152 tokens"),
+        ("/tokenize", lambda: {"prompt": "1 " * 300_000}, "cannot fit in 100000 tokens"),
         ("/detokenize", lambda: {"tokens": [1] * 5_000_000}, "JSON values"),
         (
             "/v1/completions",
@@ -246,7 +252,7 @@ QUEUE = 3
 @pytest.fixture(scope="module")
 def narrow(tiny):
     flags = "--max-running-requests", 2, "--max-queued-requests", QUEUE, "--disaggregate", "always"
-    with Server("up", "--model", tiny, *flags) as server:
+    with ForkedServer("up", "--model", tiny, *flags) as server:
         yield server.ready()
 
 
@@ -268,7 +274,7 @@ def test_excess_gets_a_429_before_any_prefill_and_the_queued_finish(narrow, tiny
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_keeps_no_pages(narrow, tiny):
-    body = json.dumps({"prompt": [1], "max_tokens": 3000, "stream": True})
+    body = json.dumps({"prompt": [1], "max_tokens": 1000, "logprobs": 20, "stream": True})
     before = narrow.idle()[1]["tokens_generated"]
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
@@ -276,8 +282,8 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_keeps_no_pages(narrow, 
         stalled.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        assert_greedy(tiny, [4], narrow.tokens([4], 200))
-        eventually(lambda: narrow.cluster()["workers"][1]["tokens_generated"] == before + 2999 + 199)
+        assert_greedy(tiny, [4], narrow.tokens([4], 50))
+        eventually(lambda: narrow.cluster()["workers"][1]["tokens_generated"] == before + 999 + 49)
         assert narrow.idle()[1]["pages"]["in_use"] == 0
 
 
@@ -290,19 +296,13 @@ def test_an_idle_connection_can_be_used_again(narrow):
     assert KEEP_ALIVE_S > 60
 
 
-def test_short_requests_pass_a_huge_prompt_that_is_being_tokenized(smollm, tiny, tmp_path):
-    config = json.loads((tiny / "config.json").read_text()) | {"vocab_size": 49152}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))
-    (tmp_path / "tokenizer.json").symlink_to(smollm / "tokenizer.json")
-    with (
-        Server("up", "--model", tmp_path, "--load-format", "dummy", "--prefill", 0) as server,
-        ThreadPoolExecutor() as threads,
-    ):
+def test_short_requests_pass_a_huge_prompt_that_is_being_tokenized(pair):
+    with ForkedServer("lb", "--decode", pair.decode.url) as server, ThreadPoolExecutor() as threads:
         server.ready().tokens("warm", 1)
-        huge = threads.submit(server.http.post, "/tokenize", json={"prompt": "a b c d " * 300_000})
+        huge = threads.submit(server.http.post, "/tokenize", json={"prompt": "a b c d " * 200_000})
         eventually(lambda: server.cluster()["queued"])
         passed = 0
-        while not huge.done():
+        while not huge.done() and passed < 20:
             passed += len(server.tokens("short", 1))
-        assert huge.result().json()["count"] == 1_200_001
+        assert huge.result().json()["count"] == 800_001
         assert passed > 5

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.forked import ForkedServer
 from tests.support.models import assert_greedy
-from tests.support.processes import KVBATON, SECRET, Server, eventually, require_backend
+from tests.support.processes import SECRET, eventually, require_backend
 
 HOSTS = {"hub": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3", "lb": "10.77.0.4"}
 ETCD = f"http://{HOSTS['hub']}:2379"
@@ -78,7 +79,7 @@ def test_a_pair_forms_through_etcd_and_outlives_a_cut_data_connection(network, t
 
     def worker(role):
         flags = "--model", tiny, "--advertise-host", HOSTS[role], "--transfer-backend", backend
-        return Server(role, *common, *flags, "--control-port", CONTROL_PORT, program=on(role, *KVBATON))
+        return ForkedServer(role, *common, *flags, "--control-port", CONTROL_PORT, inside=on(role))
 
     def received():
         return int(subprocess.check_output(on("decode", "cat", "/sys/class/net/wire/statistics/rx_bytes")))
@@ -86,7 +87,7 @@ def test_a_pair_forms_through_etcd_and_outlives_a_cut_data_connection(network, t
     with (
         worker("prefill"),
         worker("decode"),
-        Server("lb", *common, "--disaggregate", "always", program=on("lb", *KVBATON)) as balancer,
+        ForkedServer("lb", *common, "--disaggregate", "always", inside=on("lb")) as balancer,
     ):
         url, prompt = f"http://{HOSTS['lb']}:{balancer.port}", list(range(500))
         eventually(lambda: len((fetch(f"{url}/cluster") or {}).get("workers", [])) == 2)
@@ -116,13 +117,13 @@ def test_a_worker_on_two_nodes(network, tiny):
 
     def worker(role, host, *flags):
         flags = "--model", tiny, "--advertise-host", HOSTS[host], "--transfer-backend", "tcp", *flags
-        return Server(role, *common, *flags, program=on(host, *KVBATON))
+        return ForkedServer(role, *common, *flags, inside=on(host))
 
     with (
         worker("decode", "decode", *group, "--node-rank", 1) as second,
         worker("decode", "prefill", *group, "--node-rank", 0) as first,
         worker("prefill", "hub"),
-        Server("lb", *common, program=on("lb", *KVBATON)) as balancer,
+        ForkedServer("lb", *common, inside=on("lb")) as balancer,
     ):
         url, prompt = f"http://{HOSTS['lb']}:{balancer.port}", list(range(100))
         eventually(lambda: len((fetch(f"{url}/cluster") or {}).get("workers", [])) == 2, 120)
@@ -136,12 +137,19 @@ def test_a_worker_on_two_nodes(network, tiny):
         assert (first.process.wait(20), second.process.wait(20)) == (0, 0)
 
 
-def test_a_stream_outlives_a_cut_cable_and_the_worker_joins_again(network, tiny):
+def test_a_stream_outlives_a_cut_cable_and_the_worker_joins_again(network, tiny, faults):
     common = "--host", "0.0.0.0", "--etcd", ETCD, "--etcd-prefix", "/cable", "--cluster-secret", SECRET
 
     def worker(host):
-        return Server(
-            "decode", *common, "--model", tiny, "--advertise-host", HOSTS[host], program=on(host, *KVBATON)
+        return ForkedServer(
+            "decode",
+            *common,
+            "--model",
+            tiny,
+            "--advertise-host",
+            HOSTS[host],
+            inside=on(host),
+            prepare=[faults],
         )
 
     def cable(host, state):
@@ -153,17 +161,18 @@ def test_a_stream_outlives_a_cut_cable_and_the_worker_joins_again(network, tiny)
     with (
         worker("prefill") as one,
         worker("decode"),
-        Server("lb", *common, program=on("lb", *KVBATON)) as balancer,
+        ForkedServer("lb", *common, inside=on("lb")) as balancer,
         ThreadPoolExecutor() as threads,
     ):
         url = f"http://{HOSTS['lb']}:{balancer.port}"
-        body = {"prompt": [1, 2, 3], "max_tokens": 3000, "seed": 1, "return_token_ids": True}
+        body = {"prompt": [1, 2, 3], "max_tokens": 200, "seed": 1, "return_token_ids": True}
         eventually(lambda: len(rows()) == 2, 120)
         expected = fetch(f"{url}/v1/completions", body)["choices"]
-        answer = threads.submit(fetch, f"{url}/v1/completions", body)
-        [busy] = eventually(lambda: [row for row in rows() if row["load_tokens"]])
-        host = "prefill" if busy["pid"] == one.process.pid else "decode"
-        cable(host, "down")
+        with faults.slow_steps():
+            answer = threads.submit(fetch, f"{url}/v1/completions", body)
+            [busy] = eventually(lambda: [row for row in rows() if row["load_tokens"] and row["running"]])
+            host = "prefill" if busy["pid"] == one.process.pid else "decode"
+            cable(host, "down")
         try:
             assert answer.result()["choices"] == expected
         finally:
@@ -174,8 +183,8 @@ def test_a_stream_outlives_a_cut_cable_and_the_worker_joins_again(network, tiny)
 
 def test_beyond_loopback_a_worker_needs_the_secret_or_an_opt_out(network, tiny):
     flags = "--model", tiny, "--host", HOSTS["decode"]
-    with Server("decode", *flags, program=on("decode", *KVBATON)) as refused:
+    with ForkedServer("decode", *flags, inside=on("decode")) as refused:
         assert refused.process.wait(60) == 1
         assert "--no-cluster-secret" in refused.output()
-    with Server("decode", *flags, "--no-cluster-secret", program=on("decode", *KVBATON)) as trusting:
+    with ForkedServer("decode", *flags, "--no-cluster-secret", inside=on("decode")) as trusting:
         eventually(lambda: fetch(f"http://{HOSTS['decode']}:{trusting.port}/ready"))

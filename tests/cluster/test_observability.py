@@ -12,11 +12,12 @@ from types import SimpleNamespace
 import pytest
 
 from common.telemetry.tracing import Tracer
-from tests.support.processes import Server, eventually
+from tests.support.forked import ForkedServer
+from tests.support.models import PAGE_BYTES
+from tests.support.processes import eventually
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 PROMPT, MARK = [487] * 40, "487"
-PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -52,11 +53,11 @@ def served(tiny):
         flags = "--otlp-endpoint", f"127.0.0.1:{collector.server_port}", "--log-format", "json"
         flags += "--log-level", "debug"
         prefill, decode = (
-            stack.enter_context(Server(role, "--model", tiny, "--transfer-backend", "tcp", *flags))
+            stack.enter_context(ForkedServer(role, "--model", tiny, "--transfer-backend", "tcp", *flags))
             for role in ("prefill", "decode")
         )
         flags += "--disaggregate", "always"
-        lb = stack.enter_context(Server("lb", "--prefill", prefill.url, "--decode", decode.url, *flags))
+        lb = stack.enter_context(ForkedServer("lb", "--prefill", prefill.url, "--decode", decode.url, *flags))
         lb.workers(2)
         body = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
         reply = lb.http.post("/v1/completions", json=body, headers={"traceparent": f"00-{TRACE}-{CALLER}-01"})
@@ -140,7 +141,7 @@ def test_logs_are_json_with_the_request_id_and_no_prompt(served):
 
 
 def test_prompts_are_logged_on_request_and_cannot_forge_a_line(served):
-    with Server("lb", "--decode", served.decode.url, "--log-prompts") as lb:
+    with ForkedServer("lb", "--decode", served.decode.url, "--log-prompts") as lb:
         lb.ready().http.post("/v1/completions", json={"prompt": "one\ntwo\x1b[2J"})
         assert '{"prompt":["one\\ntwo\\u001b[2J"]}' in lb.output()
 

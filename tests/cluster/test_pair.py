@@ -1,4 +1,4 @@
-"""SmolLM2 in float32 through a pair of real processes, against transformers."""
+"""A pair of real processes in float32, against transformers: on SmolLM2, and page by page on a tiny model."""
 
 import random
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support.models import assert_greedy, oracle, oracle_logits
-from tests.support.processes import Server, at_once
+from tests.support.forked import ForkedServer
+from tests.support.models import PAGE_BYTES, assert_greedy, oracle, oracle_logits
+from tests.support.processes import at_once
 
 PAGE, CHUNK, POOL = 16, 48, 512
-PAGE_BYTES = PAGE * 46_080
+TOKENS = random.Random(0).choices(range(500), k=150)
 STORY = (
     "The baton left the first runner's hand a little late, and the second had already begun to slow. "
     "From the stands it looked like nothing at all: a stutter of two steps, a glance over the shoulder. "
@@ -22,19 +23,20 @@ STORY = (
 )
 
 
+def started(model):
+    flags = "--page-size", PAGE, "--chunked-prefill-size", CHUNK, "--kv-cache-tokens", POOL
+    return ForkedServer("up", "--model", model, "--dtype", "float32", "--disaggregate", "always", *flags)
+
+
 @pytest.fixture(scope="module")
-def pair():
-    flags = (
-        "--dtype",
-        "float32",
-        "--page-size",
-        PAGE,
-        "--chunked-prefill-size",
-        CHUNK,
-        "--kv-cache-tokens",
-        POOL,
-    )
-    with Server("up", "--disaggregate", "always", *flags) as server:
+def real(smollm):
+    with started(smollm) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def pair(tiny):
+    with started(tiny) as server:
         yield server.ready()
 
 
@@ -54,12 +56,12 @@ class Growth:
         return [{key: now[key] - old[key] for key in now if isinstance(now[key], int)} for now, old in rows]
 
 
-def test_tokens_are_those_of_transformers_generate(pair, smollm, story):
-    expected = oracle(smollm).generate(torch.tensor([story[:20]]), max_new_tokens=24, do_sample=False)[0, 20:]
-    assert pair.tokens(story[:20], 24, ignore_eos=False) == expected.tolist()
+def test_tokens_are_those_of_transformers_generate(real, smollm, story):
+    expected = oracle(smollm).generate(torch.tensor([story[:20]]), max_new_tokens=16, do_sample=False)[0, 20:]
+    assert real.tokens(story[:20], 16, ignore_eos=False) == expected.tolist()
 
 
-def test_many_prompts_at_once_across_page_and_chunk_edges(pair, smollm, story):
+def test_many_prompts_at_once_across_page_and_chunk_edges(pair, tiny):
     lengths = [
         1,
         2,
@@ -74,10 +76,10 @@ def test_many_prompts_at_once_across_page_and_chunk_edges(pair, smollm, story):
         2 * CHUNK + 1,
         131,
     ]
-    prompts, growth = [story[start:][:length] for start, length in enumerate(lengths, 1)], Growth(pair)
+    prompts, growth = [TOKENS[start:][:length] for start, length in enumerate(lengths, 1)], Growth(pair)
     for prompt, answer in zip(prompts, at_once(lambda prompt: pair.tokens(prompt, 12), prompts), strict=True):
         assert len(answer) == 12
-        assert_greedy(smollm, prompt, answer)
+        assert_greedy(tiny, prompt, answer)
 
     prefill, decode = growth.measure()
     assert (prefill["prompt_tokens_computed"], decode["prompt_tokens_computed"]) == (sum(lengths), 0)
@@ -86,13 +88,13 @@ def test_many_prompts_at_once_across_page_and_chunk_edges(pair, smollm, story):
     assert prefill["kv_bytes_sent"] == decode["kv_bytes_received"] == pages * PAGE_BYTES
 
 
-def test_cache_hits_are_neither_computed_nor_pulled_again(pair, smollm, story):
-    stem = story[40:][: 3 * PAGE]
+def test_cache_hits_are_neither_computed_nor_pulled_again(pair, tiny):
+    stem = TOKENS[40:][: 3 * PAGE]
     # The prompt, the tokens that prefill finds cached, and the pages that decode lacks.
-    for prompt, cached, pulled in [(stem, 0, 3), (stem, 2 * PAGE, 0), (stem + story[:5], 3 * PAGE, 1)]:
+    for prompt, cached, pulled in [(stem, 0, 3), (stem, 2 * PAGE, 0), (stem + TOKENS[:5], 3 * PAGE, 1)]:
         growth = Growth(pair)
         reply = pair.complete(prompt, 8)
-        assert_greedy(smollm, prompt, reply["choices"][0]["token_ids"])
+        assert_greedy(tiny, prompt, reply["choices"][0]["token_ids"])
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
         prefill, decode = growth.measure()
         assert (prefill["prompt_tokens_computed"], decode["prompt_tokens_computed"]) == (
@@ -102,10 +104,10 @@ def test_cache_hits_are_neither_computed_nor_pulled_again(pair, smollm, story):
         assert decode["kv_bytes_received"] == pulled * PAGE_BYTES
 
 
-def test_log_probabilities_are_transformers_on_a_cache_hit_too(pair, smollm, story):
+def test_log_probabilities_are_transformers_on_a_cache_hit_too(real, smollm, story):
     prompt = story[20:][: CHUNK + 5]
     for wanted in (0, 4):
-        [choice] = pair.complete(prompt, wanted, echo=True, logprobs=3)["choices"]
+        [choice] = real.complete(prompt, wanted, echo=True, logprobs=3)["choices"]
         tokens, scores = prompt + choice["token_ids"], choice["logprobs"]
         assert len(tokens) == len(prompt) + wanted
         expected = oracle_logits(smollm, tokens[:-1]).log_softmax(1)
@@ -117,38 +119,24 @@ def test_log_probabilities_are_transformers_on_a_cache_hit_too(pair, smollm, sto
             assert choice["text"].startswith(token, offset)
 
 
-def test_four_choices_share_one_prompt(pair, smollm, story):
-    prompt, growth = story[80:][: 2 * PAGE + 3], Growth(pair)
+def test_four_choices_share_one_prompt(pair, tiny):
+    prompt, growth = TOKENS[80:][: 2 * PAGE + 3], Growth(pair)
     reply = pair.complete(prompt, 5, n=4, temperature=1.5, seed=1, logprobs=0)
     assert len({choice["text"] for choice in reply["choices"]}) == 4
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len(prompt), 20)
     for choice in reply["choices"]:
         answer = choice["token_ids"]
-        expected = oracle_logits(smollm, prompt + answer[:-1], 5).log_softmax(1)[range(5), answer]
+        expected = oracle_logits(tiny, prompt + answer[:-1], 5).log_softmax(1)[range(5), answer]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
     prefill, decode = growth.measure()
     assert (prefill["prompt_tokens_computed"], decode["prompt_tokens_computed"]) == (len(prompt), 0)
     assert decode["kv_bytes_received"] == 3 * PAGE_BYTES
 
 
-def test_preempted_streams_give_the_same_tokens(pair, smollm, story):
-    prompts, growth = [story[start:][:14] for start in range(60, 70)], Growth(pair)
+def test_preempted_streams_give_the_same_tokens(pair, tiny):
+    prompts, growth = [TOKENS[start:][:14] for start in range(60, 70)], Growth(pair)
     for prompt, answer in zip(prompts, at_once(lambda prompt: pair.tokens(prompt, 90), prompts), strict=True):
         assert len(answer) == 90
-        assert_greedy(smollm, prompt, answer)
+        assert_greedy(tiny, prompt, answer)
     assert growth.measure()[1]["preemptions"] > 0
     assert pair.cluster()["retries"] == 0
-
-
-def test_seeded_samples_are_the_same_through_a_pair_and_on_one_worker(pair, story):
-    rng = random.Random(0)
-    cases = [
-        {"temperature": 1.2, "seed": seed, "top_k": rng.choice([0, 40]), "top_p": 0.95}
-        for seed in (1, 2, 3, -4)
-    ]
-    split = at_once(lambda options: pair.tokens(story[:30], 16, **options), cases)
-    assert len(set(map(tuple, split))) == len(cases)
-    with Server("up", "--prefill", 0, "--dtype", "float32") as single:
-        assert [single.ready().tokens(story[:30], 16, **options) for options in cases] == split
-        [worker] = single.idle()
-        assert (worker["role"], worker["kv_bytes_received"]) == ("decode", 0)

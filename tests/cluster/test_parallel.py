@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.faults import AHEAD, run_ahead
 from tests.support.forked import ForkedServer, split_cluster
 from tests.support.models import assert_greedy, save_llama
 from tests.support.processes import alive, at_once, eventually, free_port, token_of
@@ -73,8 +74,8 @@ def test_each_ranks_copy_of_a_head_is_checked_and_so_is_a_prefix_fetch(tmp_path,
     with split_cluster(*flags, decode=(4,), prepare=[faults]) as (server, *_):
         for rank in range(4):
             faults.flip_next_read(rank)
-            assert_greedy(model, prompt, server.tokens(prompt, 3, cache_salt=f"rank {rank}"))
-            server.tokens(prompt, 3, cache_salt=f"sound {rank}")  # or the pair would be rested
+            assert_greedy(model, prompt, server.tokens(prompt, 2, cache_salt=f"rank {rank}"))
+            server.tokens(prompt, 2, cache_salt=f"sound {rank}")  # or the pair would be rested
         for salt in ("sound", "flipped"):
             turn = prompt + server.tokens(prompt, 50, cache_salt=salt)
             if salt == "flipped":
@@ -180,3 +181,13 @@ os._exit(0)
 
 def test_a_sum_across_three_ranks_does_not_follow_the_batch():
     assert subprocess.check_output([sys.executable, "-c", RANKS], text=True, timeout=200) == "True True\n"
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_pages_that_were_filled_while_a_step_ran_ahead_can_be_fetched(tiny, size):
+    with split_cluster("--model", tiny, decode=(size,), prepare=[run_ahead]) as (server, _, decode):
+        turn = [9, 1, *server.tokens([9, 1], 50)]
+        assert_greedy(tiny, turn[:2], turn[2:] + server.tokens(turn, 1))
+        prefill = server.idle()[0]
+        assert (prefill["prompt_tokens_borrowed"], prefill["checksum_failures"]) == (48, 0)
+        assert decode.output().count(AHEAD) > 20

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import subprocess
 from types import SimpleNamespace
 
 import httpx
@@ -16,22 +15,24 @@ from kvtransfer import TransferError, Transport, pieces, wrap
 from loadbalancer.http.app import create_app
 from loadbalancer.http.frontend import Frontend
 from tests.support.control import control
-from tests.support.forked import ForkedServer
-from tests.support.models import assert_greedy
-from tests.support.processes import KVBATON, SECRET, Server, eventually
+from tests.support.forked import ForkedServer, run_forked
+from tests.support.models import PAGE_BYTES, assert_greedy
+from tests.support.processes import SECRET, Server, eventually
 
 API, ADMIN = "key-for-inference", "key-for-operators"
 ORIGIN = "https://chat.example"
-PAGE_BYTES = 16 * 2 * 2 * 2 * 16 * 4
 SERVER_KEY = links._key_pair(SECRET, "server")[0]
 OUR_KEYS = SERVER_KEY, *links._key_pair(SECRET, "client")
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny):
+def fleet(tiny, faults):
     flags = "--model", tiny, "--cluster-secret", SECRET, "--transfer-backend", "tcp"
     flags += "--max-running-requests", 1
-    with ForkedServer("prefill", *flags) as prefill, ForkedServer("decode", *flags) as decode:
+    with (
+        ForkedServer("prefill", *flags) as prefill,
+        ForkedServer("decode", *flags, prepare=[faults]) as decode,
+    ):
         for worker in (prefill, decode):
             worker.http.headers["authorization"] = f"Bearer {bearer.worker_key(SECRET)}"
         workers = (
@@ -72,7 +73,7 @@ def test_each_route_takes_only_its_own_key(fleet, route, right):
     method, path = route.split()
     for key in [None, API, ADMIN, API[:-1], "é"]:
         headers = {"authorization": f"Bearer {key}".encode()} if key else {}
-        reply = httpx.request(method, fleet.lb.url + path, headers=headers, trust_env=False)
+        reply = httpx.request(method, fleet.lb.url + path, headers=headers, trust_env=False, verify=False)
         assert (reply.status_code == 401) == (right not in (None, key))
         assert API not in reply.text
 
@@ -111,7 +112,7 @@ def test_with_no_keys_loopback_is_open_but_not_to_web_pages_or_proxies():
 def test_a_worker_tells_a_stranger_no_address(fleet):
     for route in ("/info", "/tokenizer"):
         for headers in ({}, {"authorization": f"Bearer {API}"}):
-            reply = httpx.get(fleet.decode.url + route, headers=headers, trust_env=False)
+            reply = httpx.get(fleet.decode.url + route, headers=headers, trust_env=False, verify=False)
             assert (reply.status_code, "tcp://" in reply.text) == (401, False)
     rows = fleet.lb.http.get("/cluster", headers={"authorization": f"Bearer {ADMIN}"}).json()["workers"]
     assert [row["url"] for row in rows] == [fleet.prefill.url, fleet.decode.url]
@@ -121,7 +122,7 @@ def test_a_browser_is_let_in_only_from_an_allowed_origin(fleet):
     url, asks = f"{fleet.lb.url}/v1/completions", "authorization, content-type, x-stainless-os"
     for origin, allowed in [(ORIGIN, ORIGIN), ("https://other.example", None)]:
         headers = {"access-control-request-method": "POST", "access-control-request-headers": asks}
-        preflight = httpx.options(url, headers=headers | {"origin": origin}, trust_env=False)
+        preflight = httpx.options(url, headers=headers | {"origin": origin}, trust_env=False, verify=False)
         assert preflight.is_success == bool(allowed)
         for body in ({"prompt": [1], "stream": True}, {"prompt": [1]}, {"prompt": []}):
             reply = fleet.lb.http.post(url, json=body, headers={"origin": origin})
@@ -129,9 +130,9 @@ def test_a_browser_is_let_in_only_from_an_allowed_origin(fleet):
 
 
 def test_status_takes_the_key(fleet):
-    command = [*KVBATON, "status", "--url", fleet.lb.url]
-    assert "--admin-key" in subprocess.run(command, capture_output=True, text=True).stderr
-    assert "decode-" in subprocess.check_output([*command, "--admin-key", ADMIN], text=True)
+    command = "status", "--url", fleet.lb.url
+    assert "--admin-key" in run_forked(*command).stderr
+    assert "decode-" in run_forked(*command, "--admin-key", ADMIN).stdout
 
 
 @pytest.mark.parametrize("flags", [(), ("--cluster-secret", SECRET + "!")])
@@ -148,7 +149,7 @@ def test_the_control_port_answers_only_the_secrets_own_key(fleet):
             assert bool(link.info(30 if welcome else 1)) == welcome
 
 
-def test_the_transfer_port_serves_only_held_pages_and_only_with_the_secret(fleet):
+def test_the_transfer_port_serves_only_held_pages_and_only_with_the_secret(fleet, faults):
     with control(fleet.prefill, OUR_KEYS) as link:
         [endpoint] = link.info().peer.transports
 
@@ -162,7 +163,7 @@ def test_the_transfer_port_serves_only_held_pages_and_only_with_the_secret(fleet
         return len(found)
 
     key = secret.key(SECRET, "transport")
-    with fleet.lb.stream([1] * 40, 30_000) as running:
+    with faults.slow_steps(), fleet.lb.stream([1] * 40, 30_000) as running:
         next(running), next(running)
         assert readable(key) == 0
         with fleet.lb.stream([2] * 40, 9) as waiting:
@@ -181,8 +182,16 @@ def test_a_salt_keeps_prefixes_apart(fleet, tiny):
 
 
 def test_no_secret_reaches_a_log_or_a_childs_command_line(tiny):
-    with Server("up", "--model", tiny, "--prefill", 0, "--cluster-secret", SECRET, "--api-key", API) as up:
+    line = "up", "--model", tiny, "--prefill", 0, "--cluster-secret", SECRET, "--api-key", API
+    with ForkedServer(*line) as up:
         eventually(lambda: "is ready at" in up.output(), 120)
-        shown = up.output() + str([child.cmdline() for child in up.family()[1:]])
-        assert SECRET not in shown
-        assert API not in shown
+        shown = up.output()
+    with Server(*line) as up:
+
+        def children():
+            lines = [child.cmdline() for child in up.family()[1:]]
+            return sum("kvbaton.launch.child" in each for each in lines) == 2 and lines
+
+        shown += str(eventually(children))
+    assert SECRET not in shown
+    assert API not in shown

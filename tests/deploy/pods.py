@@ -6,14 +6,15 @@ import json
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.deploy.manifests import etcd_secrets, of_kind, port_number, selects, settings_of, template_of, tool
+from tests.support.forked import Forked
 from tests.support.processes import SECRET, eventually
 
 KEYS = {"cluster-secret": SECRET, "api-key": "the-api-key", "admin-key": "the-admin-key"}
@@ -71,14 +72,14 @@ def members(workload):
 class Cluster(contextlib.ExitStack):
     """Its bridge is in a namespace too, so nothing joins it to this machine's own network."""
 
-    def __init__(self, objects, folder, **changes):
-        """`changes` are the variables that differ from the manifests."""
+    def __init__(self, objects, folder, *, forked=False, **changes):
+        """`changes` are the variables that differ from the manifests. `forked` pods start more quickly."""
         super().__init__()
         if os.geteuid():
             pytest.skip("needs root")
         for name in ("ip", "curl", "etcd", "mount"):
             tool(name)
-        self.objects, self._folder, self._changes = objects, folder, changes
+        self.objects, self._folder, self._changes, self._forked = objects, folder, changes, forked
         self._prefix, self.pods = f"kvbaton-{secrets.token_hex(4)}", {}
         for workload in filter(template_of, objects):
             for name, subdomain, injected in members(workload):
@@ -118,15 +119,17 @@ class Cluster(contextlib.ExitStack):
                 key: f"{root}{v}" if Path(v).is_relative_to(path) else v for key, v in environment.items()
             }
         pod.root, pod.log = root, root / "log"
+        environment = INHERITED | environment | self._changes
         with pod.log.open("w") as log:
-            pod.process = subprocess.Popen(
-                self._inside(name, *command),
-                env=INHERITED | environment | self._changes,
-                cwd=root,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            if self._forked and "kvbaton" in command:
+                at = command.index("kvbaton")
+                inside = self._inside(name, *command[:at])
+                pod.process = Forked(
+                    command[at + 1 :], pod.log, pod.log, environment, cwd=root, inside=inside
+                )
+            else:
+                command = self._inside(name, *command)
+                pod.process = subprocess.Popen(command, env=environment, cwd=root, stdout=log, stderr=log)
         self.callback(_end, pod)
         return pod
 
@@ -204,6 +207,7 @@ class Cluster(contextlib.ExitStack):
 
 def _end(pod):
     if pod.process.poll() is None:
-        os.killpg(pod.process.pid, signal.SIGKILL)
+        for process in [*psutil.Process(pod.process.pid).children(recursive=True), pod.process]:
+            process.kill()
     pod.process.wait()
     print(f"--- {pod.name}\n{pod.log.read_text()[-3000:]}")

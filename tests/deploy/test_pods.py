@@ -77,7 +77,7 @@ def test_liveness_fails_for_a_frozen_worker(laptop):
 def test_a_multi_node_overlay_answers_and_stops(backend, tiny, tmp_path):
     require_backend(backend)
     small = {"KVBATON_MODEL": str(tiny), "KVBATON_TP": "2", "KVBATON_KV_CACHE_TOKENS": "4096"}
-    with Cluster(render(f"multi-node-{backend}"), tmp_path, **NO_GPU, **small) as cluster:
+    with Cluster(render(f"multi-node-{backend}"), tmp_path, forked=True, **NO_GPU, **small) as cluster:
         cluster.start_all()
         check_an_answer(cluster, tiny, f"{backend}/tcp", 2)
         # Evicting any pod of a group drains the whole worker.

@@ -42,11 +42,11 @@ class Forked(_context.Process):
 
         for stream, path in self._outputs.items():
             os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream)
+        os.environ.clear()
+        os.environ.update(self._environment)
         if self._inside:
             _enter(self._inside)
         os.chdir(self._cwd)
-        os.environ.clear()
-        os.environ.update(self._environment)
         subprocess.Popen = _ForkingPopen
         for patch in self._prepare:
             patch()

@@ -37,11 +37,11 @@ def free_port():
 def eventually(condition, timeout=60):
     """The condition's first true value. A server that is not up yet counts as false."""
     deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
+    while (began := time.monotonic()) < deadline:
         with contextlib.suppress(httpx.HTTPError):
             if value := condition():
                 return value
-        time.sleep(0.05)
+        time.sleep(min(0.05 + 4 * (time.monotonic() - began), 0.3))  # a costly question is asked less often
     raise AssertionError(f"not within {timeout} s")
 
 
@@ -177,3 +177,16 @@ def _body(prompt, max_tokens, options):
 
 def token_of(event):
     return event["choices"][0]["token_ids"][0]
+
+
+def joined(events):
+    """A stream's choices, as a whole reply has them."""
+    choices = {}
+    for [part] in (event["choices"] for event in events):
+        if (choice := choices.setdefault(part["index"], part)) is not part:
+            choice["finish_reason"] = part["finish_reason"]
+            for key in ("text", "token_ids"):
+                choice[key] += part[key]
+            for key, values in (part["logprobs"] or {}).items():
+                choice["logprobs"][key] += values
+    return [choices[index] for index in sorted(choices)]

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 3
+# The tests of clusters spend much of their time waiting, so it takes more jobs than cores to fill two.
+JOBS ?= 4
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS ?= otel,plot,nixl,$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),mooncake-cuda13,mooncake)
@@ -9,7 +10,10 @@ GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 HERE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
 BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner transports handoff failover overload limits soak)
 
-.PHONY: bench bench-gpu run install test test-gpu test-rdma test-clients simulate lint docs $(BENCHMARKS)
+# The tests start hundreds of processes, which must not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: bench bench-gpu run install test test-combinations test-gpu test-rdma test-clients simulate lint docs $(BENCHMARKS)
 
 run: install
 	exec $(BIN)/kvbaton up $(ARGS)
@@ -17,7 +21,11 @@ run: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.tools
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-combinations: SEEDS ?= 0-99
+test-combinations: $(VENV)/.tools
+	SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(JOBS) tests/cluster/test_combinations.py $(ARGS)
 
 test-gpu: $(if $(wildcard $(VENV)/.installed),$(VENV)/.tools)
 	@$(GPU_PYTHON) tests/support/gpu_ready.py

@@ -1,0 +1,261 @@
+"""Features combine: a fleet drawn from a seed, hit by a fault, must answer as one plain worker does.
+
+A new feature is one more entry in a table here. `make test` runs the first seeds, which between them draw
+every entry of every table. `make test-combinations SEEDS=100-199` runs others.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.faults import Faults, run_ahead
+from tests.support.forked import ForkedServer, split_cluster
+from tests.support.fp8 import save_fp8
+from tests.support.models import FAMILIES, SMALL_VOCABULARY, add_tokenizer, save_model
+from tests.support.processes import Server, at_once, eventually, joined, require_backend
+
+
+class Precision(NamedTuple):
+    flags: tuple = ()
+    convert: Callable = lambda folder: folder
+    # Where a sum in another order can round a value the other way, every worker has one tensor-parallel size.
+    one_size: bool = False
+
+
+PRECISIONS = {
+    "float32": Precision(),
+    "int8 weights": Precision(("--quantization", "int8")),
+    "fp8 checkpoint": Precision(convert=lambda folder: save_fp8(folder, "small-block")),
+    "fp8 cache": Precision(("--kv-cache-dtype", "fp8"), one_size=True),
+    "deterministic bfloat16": Precision(("--dtype", "bfloat16", "--deterministic"), one_size=True),
+}
+# The tensor-parallel sizes of the prefill workers, and of the decode workers.
+SIZES = [((1, 1), (1, 1)), ((2, 1), (1, 1)), ((1, 1), (2, 1)), ((1, 2), (1, 2))]
+TRANSPORTS = ["shm", "tcp", "mooncake", "nixl"]
+# The values of the flags that the plain worker leaves at their defaults.
+FLAGS = {
+    "--page-size": [1, 5, 16, 64],
+    "--chunked-prefill-size": [7, 32, 512],
+    "--kv-cache-tokens": [256, 4096],  # the smaller one preempts
+    "--max-running-requests": [4, 256],
+}
+PATCHES = {"none": [], "a step ahead": [run_ahead]}
+# Each has a request of its own, which also draws some of the others.
+OPTIONS = {
+    "sampling": lambda rng: {"temperature": rng.uniform(0.5, 1.5)},
+    "truncation": lambda rng: {"temperature": 1} | rng.choice([{"top_k": 9}, {"top_p": 0.8}, {"min_p": 0.1}]),
+    "penalties": lambda rng: {"frequency_penalty": 0.7, "presence_penalty": 0.4, "repetition_penalty": 1.3},
+    "choices": lambda rng: {"temperature": 1, "n": rng.randint(2, 3)},
+    "log-probabilities": lambda rng: {"logprobs": rng.randint(0, 3)},
+    "prompt scoring": lambda rng: {"echo": True, "logprobs": 1},
+    "grammar": lambda rng: {"regex": r"([a-z]{3,9}-[0-9]{2};){3}"},
+    "stop token": lambda rng: {"logit_bias": {"7": 100}, "stop_token_ids": [7], "min_tokens": 5},
+    "cache salt": lambda rng: {"cache_salt": rng.choice("ab")},
+    "streamed": lambda rng: {"stream": True},
+}
+# No grammar allows that token, and a grammar's end may come before min_tokens.
+CLASHES = {"grammar": "stop token", "stop token": "grammar"}
+FAULTS = {}
+salts = map(str, itertools.count())
+
+
+class Scene(NamedTuple):
+    """A fleet whose steps are stalled, with prompts in prefill and streams in decode."""
+
+    balancer: Server
+    faults: Faults
+    decoding: dict  # the row of a decode worker that has a long stream
+
+    def count(self, name):
+        cluster = self.balancer.cluster()
+        return cluster[name] if name in cluster else sum(row[name] for row in cluster["workers"])
+
+
+def fault(inject):
+    """It returns a condition that comes true once the fault has had its effect."""
+    FAULTS[inject.__name__] = inject
+
+
+@fault
+def nothing(scene):
+    return lambda: True
+
+
+@fault
+def kill_prefill(scene):
+    os.kill(scene.balancer.busiest("prefill")["pid"], signal.SIGKILL)
+    return lambda: scene.count("retries")
+
+
+@fault
+def kill_decode(scene):
+    os.kill(scene.decoding["pid"], signal.SIGKILL)
+    return lambda: scene.count("retries")
+
+
+@fault
+def drain(scene):
+    os.kill(scene.decoding["pid"], signal.SIGTERM)
+    return lambda: scene.count("moves")
+
+
+@fault
+def change_role(scene):
+    change = {"worker": scene.decoding["id"], "role": "prefill"}
+    scene.balancer.http.post("/change_role", json=change).raise_for_status()
+    return lambda: scene.count("moves") and scene.count("role_changes")
+
+
+@fault
+def flush(scene):
+    def cached():
+        return scene.count("indexed_pages")
+
+    eventually(cached)
+    scene.balancer.http.post("/flush_cache").raise_for_status()
+    eventually(lambda: not cached())
+    return lambda: True
+
+
+@fault
+def flip_a_byte(scene):
+    scene.faults.flip_next_read(share=0.5)
+    return lambda: scene.count("checksum_failures")
+
+
+DRAWN = {
+    "family": FAMILIES,
+    "precision": PRECISIONS,
+    "sizes": SIZES,
+    "transport": TRANSPORTS,
+    "patch": PATCHES,
+    "fault": FAULTS,
+} | FLAGS
+
+
+def deal(seed):
+    """One entry of each table. Each is dealt like a pack of cards, and shuffled when it runs out."""
+    hand = {}
+    for name, table in DRAWN.items():
+        rounds, at = divmod(seed, len(table))
+        hand[name] = random.Random(f"{name} {rounds}").sample(list(table), len(table))[at]
+    return hand
+
+
+def seeds():
+    first, _, last = os.environ.get("SEEDS", f"0-{max(map(len, DRAWN.values())) - 1}").partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def draw_requests(rng):
+    """The first is a long stream. The others share more or less of its prompt."""
+
+    def tokens(count):
+        return rng.choices(range(20, SMALL_VOCABULARY), k=count)
+
+    stem, requests = tokens(70), []
+    for own in rng.sample(list(OPTIONS), len(OPTIONS)):
+        prompt = stem[: rng.choice([0, 16, 33, 70])] + tokens(rng.choice([1, 2, 15, 16, 30]))
+        request = {"prompt": prompt, "max_tokens": rng.randint(8, 24), "seed": rng.getrandbits(32)}
+        others = [name for name in OPTIONS if rng.random() < 0.25 and CLASHES.get(name) != own]
+        for name in [*(name for name in others if CLASHES.get(name) not in others), own]:
+            request |= OPTIONS[name](rng)
+        requests.append(request)
+    long = {"prompt": stem, "max_tokens": 100, "seed": rng.getrandbits(32), "stream": True}
+    for name in rng.sample(["sampling", "penalties", "choices", "log-probabilities"], 2):
+        long |= OPTIONS[name](rng)
+    return long, *requests
+
+
+def ask(server, request):
+    if not request.get("stream"):
+        return server.complete(**request)["choices"]
+    with server.stream(**request) as events:
+        return joined(events)
+
+
+def assert_same(choices, expected, request):
+    for choice, other in zip(choices, expected, strict=True):
+        assert choice | {"logprobs": None} == other | {"logprobs": None}, request
+        if other["logprobs"]:
+            assert scores(choice) == pytest.approx(scores(other), abs=2e-3), request
+
+
+def scores(choice):
+    logprobs = choice["logprobs"]
+    best = [max(top.values()) for top in logprobs["top_logprobs"] if top]
+    return logprobs["token_logprobs"] + best
+
+
+def disturbed(balancer, faults, inject, long, *requests):
+    """The answers, with the fault landing while half of them are under way and the rest are arriving."""
+    early, late = requests[::2], requests[1::2]
+    with ThreadPoolExecutor(len(requests)) as threads, contextlib.ExitStack() as stack:
+        with faults.slow_steps():
+            events = stack.enter_context(balancer.stream(**long))
+            begun = [next(events) for _ in range(5)]
+            scene = Scene(balancer, faults, balancer.busiest("decode"))
+            answers = {id(each): threads.submit(ask, balancer, each) for each in early}
+            begun += [next(events) for _ in range(8)]
+            with faults.stalled_steps():
+                answers |= {id(each): threads.submit(ask, balancer, each) for each in late}
+                eventually(lambda: balancer.busiest("prefill")["load_tokens"])
+                has_happened = inject(scene)
+            eventually(has_happened)
+        return [joined([*begun, *events]), *(answers[id(each)].result() for each in requests)]
+
+
+@pytest.mark.parametrize("seed", seeds())
+def test_a_drawn_fleet_answers_as_a_plain_worker_does(seed, smollm, tmp_path):
+    print(hand := deal(seed))
+    require_backend(hand["transport"])
+    precision, (prefill, decode) = PRECISIONS[hand["precision"]], hand["sizes"]
+    size = min(max(prefill), max(decode)) if precision.one_size else 1
+    if precision.one_size:
+        prefill = decode = size, size
+    shape = {"vocab_size": SMALL_VOCABULARY, "max_position_embeddings": 512}
+    model = precision.convert(save_model(tmp_path / "model", hand["family"], seed, **shape))
+    add_tokenizer(model, smollm)
+    common, faults = ("--model", model, *precision.flags), Faults(tmp_path)
+    flags = [
+        "--transfer-backend",
+        hand["transport"],
+        *(each for name in FLAGS for each in (name, hand[name])),
+    ]
+    patches = [*PATCHES[hand["patch"]], faults]
+
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(ForkedServer("decode", *common, "--tp", size))
+        plain = stack.enter_context(ForkedServer("lb", "--decode", worker.url))
+        fleet = split_cluster(*common, *flags, prefill=prefill, decode=decode, prepare=patches)
+        balancer, *_ = stack.enter_context(fleet)
+
+        def check(requests, answers):
+            # Each has a salt of its own, so that the plain worker finds nothing cached.
+            salted = [each | {"cache_salt": next(salts), "stream": False} for each in requests]
+            for each in zip(answers, at_once(partial(ask, plain.ready()), salted), requests, strict=True):
+                assert_same(*each)
+
+        requests = draw_requests(random.Random(seed))
+        answers = disturbed(balancer, faults, FAULTS[hand["fault"]], *requests)
+        check(requests, answers)
+        # A second turn reads the pages that the first left in the caches.
+        turns = [
+            request | {"prompt": request["prompt"] + answer[0]["token_ids"], "max_tokens": 6}
+            for request, answer in zip(requests[:4], answers, strict=False)
+        ]
+        check(turns, at_once(partial(ask, balancer), turns))
+
+        rows, retries = balancer.idle(), balancer.cluster()["retries"]
+        print(*rows, sep="\n")
+        paths = {path for row in rows if row["kv_bytes_received"] for path in row["paths"].values()}
+        assert {path.partition("/")[0] for path in paths} == {hand["transport"]}
+        assert not retries or hand["fault"] in ("kill_prefill", "kill_decode", "flip_a_byte")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from functools import partial
+from typing import Any
 
 from fastapi import Request, Response
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
 from loadbalancer.dispatch.flights import WeightsChanged
-from loadbalancer.errors import ApiError
+from loadbalancer.errors import Aborted, ApiError
 from loadbalancer.events import Events
 from loadbalancer.http.frontend import Frontend
 from loadbalancer.http.generation import answers
@@ -58,6 +59,7 @@ class Exchange(Response):
             self._account.failed(error)
             if not (outbox.begun and isinstance(error, ApiError)):
                 raise
+            # Without this event, OpenAI's clients would take the stream for a finished one.
             last_words = event(error.body()) if outbox.between_events else b""
         finally:
             self._finish()
@@ -95,7 +97,7 @@ class Exchange(Response):
         rest = await self._relay(dialect, served, events, visit, outbox)
         await (outbox.write(rest, last=True) if dialect.stream else outbox.whole(rest))
 
-    def _prepare(self, dialect: Dialect, served: Served, namer: Namer) -> JobBatch:
+    def _prepare(self, dialect: Dialect[Any], served: Served, namer: Namer) -> JobBatch:
         if self._frontend.settings.log_prompts:
             prompts = dialect.request.model_dump_json(include=self._route.prompt_fields, exclude_none=True)
             log.info("%s", prompts, extra=about(self._name))
@@ -137,7 +139,7 @@ class Exchange(Response):
                 await asyncio.sleep(0)
 
     async def _relay(
-        self, dialect: Dialect, served: Served, events: Events, visit: Visit, outbox: Outbox
+        self, dialect: Dialect[Any], served: Served, events: Events, visit: Visit, outbox: Outbox
     ) -> Parts:
         unfinished, stop = dict(self._answers), self._frontend.cluster.cancel
         taken = opened_bytes = 0
@@ -150,7 +152,8 @@ class Exchange(Response):
                         visit.forget_body()
                 parts: Parts = []
                 for piece in pieces:
-                    if (order := piece.answer.order).repeats_prompt and order.opening is None:
+                    order = piece.answer.order
+                    if not piece.place and order.opening is None and (order.echo or order.score_from):
                         write = partial(dialect.opening, order, served)
                         is_light = order.prompt_scores_asked + len(order.echo) // 100 <= LIGHT_SCORES
                         order.opening = write() if is_light else await visit.off_loop(write, "reply")
@@ -163,9 +166,8 @@ class Exchange(Response):
                 self._account.sent(pieces, last=not unfinished)
                 if events.waiting:
                     await asyncio.sleep(0)
-        except WeightsChanged:
-            raise
-        except ApiError as error:
+        except Aborted as error:
+            if not dialect.reports_abort:
+                raise
             self._account.failed(error)
-            return dialect.end(served, error)
-        return dialect.end(served, None)
+        return dialect.end(served)

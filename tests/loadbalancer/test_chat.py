@@ -79,7 +79,7 @@ def replies(text, style, tokens, finish, fields):
         if pieces[-1].finish:
             break
     body = b"".join(part for piece in pieces for part in chat.take(piece, served))
-    lines = (body + b"".join(chat.end(served, None))).splitlines()
+    lines = (body + b"".join(chat.end(served))).splitlines()
     return [json.loads(line.removeprefix(b"data: "))["choices"][0] for line in lines if b"{" in line]
 
 

@@ -1,7 +1,8 @@
 """POST /v1/chat/completions."""
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -14,10 +15,9 @@ from loadbalancer.http.dialects.openai import Generation, OpenAIDialect, Reply
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
 from loadbalancer.http.generation.dialect import DialectRoute
 from loadbalancer.http.generation.options import Group, parse
-from loadbalancer.http.generation.written import Written
 from loadbalancer.text.constraints import Constraint, grammar_for
-from loadbalancer.text.formats import END_THINK, FORCED, THINK, ToolFormat
-from loadbalancer.text.parser import Beside, Parser, Thinking
+from loadbalancer.text.formats import END_THINK, FORCED, THINK
+from loadbalancer.text.parser import Beside, Parser
 from loadbalancer.text.template import Template
 from loadbalancer.text.tokenizer import Text
 
@@ -141,62 +141,47 @@ class ChatChoice(Struct, omit_defaults=True):
     token_ids: list[int] | None = None
 
 
-class Chat(OpenAIDialect):
+class Chat(OpenAIDialect[ChatRequest]):
     kinds = "chat.completion", "chat.completion.chunk"
     templated = True
 
     def __init__(self, body: bytes, name: str) -> None:
-        request = self.request = parse(ChatRequest, body)
-        super().__init__(request, name)
+        super().__init__(request := parse(ChatRequest, body), name)
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
-        self._thinking: Thinking = "never"
-        self._tools: ToolFormat | None = None
-        self._beside: Beside | None = None
-        self._parsers: dict[Answer, Parser] = {}
-        self._names = {tool.function.name for tool in request.tools}
+        self._parsers: defaultdict[Answer, Parser] | None = None  # None if all of an answer is content
         self._calls = Counter[Answer]()
 
     def orders(self, served: Served) -> list[Order]:
         request, template = self.request, Template(served.text.files, served.style)
         prompt, constraints = request.rendered(template, served.budget.check), request.constraints()
         tokens = served.tokens(prompt, "messages", add_special_tokens=request.add_special_tokens)
-        thinking = (
-            "never"
-            if request.continue_final_message
-            else template.thinking(prompt, with_tools=bool(request.tools))
-        )
+        continues = request.continue_final_message
+        thinking = "never" if continues else template.thinking(prompt, with_tools=bool(request.tools))
         mixed = bool(constraints) and constraints[0].kind == "auto"
-        if request.tool_choice not in ("auto", "none"):
-            self._tools = FORCED
-        elif request.tools and request.tool_choice == "auto" and (mixed or not constraints):
-            if (found := template.tool_format) is None:
+        tools = None if request.tool_choice in ("auto", "none") else FORCED
+        beside: Beside | None = None
+        if request.tools and request.tool_choice == "auto" and (mixed or not constraints):
+            if (tools := template.tool_format) is None:
                 message = "this model's tool format is not known. Start the server with --tool-call-parser."
                 raise ApiError(400, message, "tools")
-            self._tools = found
             if mixed:
-                ids = served.text.special_ids(sorted(found.tokens))
-                value = constraints[0].value | {"tool_format": found.name, "markers": ids}
+                ids = served.text.special_ids(sorted(tools.tokens))
+                value = constraints[0].value | {"tool_format": tools.name, "markers": ids}
                 constraints = [constraints[0]._replace(value=value)]
-                self._beside = "text" if value["answer"] is None else "json"
+                beside = "text" if value["answer"] is None else "json"
         grammar = grammar_for(constraints, served.text, served.budget, thinking)
+        separate = request.separate_reasoning or tools is FORCED
         # No grammar binds a thought, so a call in one must not be taken for a call.
-        self._thinking = thinking if request.separate_reasoning or mixed or self._tools is FORCED else "never"
-        markers = frozenset([THINK, END_THINK, *(self._tools.tokens if self._tools else ())])
+        thinking = thinking if separate or mixed else "never"
+        if tools or thinking != "never":
+            names = {tool.function.name for tool in request.tools}
+            self._parsers = defaultdict(partial(Parser, thinking, tools, names, beside, separate=separate))
+        markers = frozenset([THINK, END_THINK, *(tools.tokens if tools else ())])
         top = request.top_logprobs if request.logprobs else None
-        return [
-            Order(
-                tokens,
-                request,
-                grammar,
-                top,
-                continues=request.continue_final_message,
-                markers=markers,
-                alias=request.rid,
-            )
-        ]
+        return [Order(tokens, request, grammar, top, continues=continues, markers=markers, alias=request.rid)]
 
-    def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> ChatChoice:
+    def delta(self, answer: Answer, pieces: list[Piece], served: Served) -> ChatChoice:
         finish: Finish | None = pieces[-1].finish
         said = self._said(answer, "".join(piece.text for piece in pieces), last=finish is not None)
         # The role comes with the first token, so that clients time that and not an empty chunk.
@@ -206,21 +191,9 @@ class Chat(OpenAIDialect):
         message, delta = (UNSET, said) if self.stream else (said, UNSET)
         return ChatChoice(answer.index, logprobs, finish, message, delta, self.token_ids(pieces))
 
-    def complete(self, choice: Written) -> Written:
-        message = choice.fields["message"]
-        assert isinstance(message, Written)
-        if "tool_calls" in message.fields:
-            message.null_if_empty("content")
-        return choice
-
     def _said(self, answer: Answer, text: str, *, last: bool) -> Said:
-        if self._thinking == "never" and self._tools is None:
+        if self._parsers is None:
             return Said(text)
-        if answer not in self._parsers:
-            separate = self.request.separate_reasoning or self._tools is FORCED
-            self._parsers[answer] = Parser(
-                self._thinking, self._tools, self._names, self._beside, separate=separate
-            )
         texts: dict[str, list[str]] = {"content": [], "reasoning": []}
         calls = []
         for part in self._parsers[answer].push(text, last=last):
@@ -231,7 +204,9 @@ class Chat(OpenAIDialect):
                 name, function = secrets.token_hex(5)[:9], FunctionCall(part.name, part.text)
                 calls.append(ToolCall(self._calls[answer], name, "function", function))
                 self._calls[answer] += 1
-        content = "".join(texts["content"]) or (None if calls else "")
+        # With calls and no text, the content is null. A whole reply may yet get a call until its end.
+        is_null = bool(calls) if self.stream else self._calls[answer] > 0 or not last
+        content = "".join(texts["content"]) or (None if is_null else "")
         return Said(content, None, "".join(texts["reasoning"]) or None, calls or None)
 
 

@@ -1,6 +1,7 @@
 """POST /v1/completions."""
 
 import codecs
+from collections.abc import Container
 from typing import Annotated, Any
 
 from msgspec import Struct
@@ -51,26 +52,34 @@ class Choice(Struct, omit_defaults=True):
     token_ids: list[int] | None = None
 
 
-class _Offsets:
-    """Where each token starts in its choice's text."""
+class _Listing:
+    """One choice's tokens, with their scores and where each starts in its text. The `hidden` have no text."""
 
-    def __init__(self, first: int) -> None:
-        self.next, self._decoder = first, codecs.getincrementaldecoder("utf-8")("replace")
+    def __init__(self, text: Text, hidden: Container[int], offset: int) -> None:
+        self._text, self._hidden, self._offset = text, hidden, offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def of(self, raw: bytes) -> int:
-        start, self.next = self.next, self.next + len(self._decoder.decode(raw))
-        return start
+    def of(self, tokens: list[tuple[int, Score | None]]) -> Logprobs:
+        logprobs, text = Logprobs([], [], [], []), self._text
+        for token, score in tokens:
+            top = [*score.top, (token, score.logprob)] if score else []
+            logprobs.tokens.append(text.token_text(token))
+            logprobs.token_logprobs.append(score.logprob if score else None)
+            logprobs.top_logprobs.append({text.token_text(each): logprob for each, logprob in top} or None)
+            logprobs.text_offset.append(self._offset)
+            if token not in self._hidden:
+                self._offset += len(self._decoder.decode(text.token_bytes(token)))
+        return logprobs
 
 
-class Completions(OpenAIDialect):
+class Completions(OpenAIDialect[CompletionRequest]):
     kinds = "text_completion", "text_completion"
 
     def __init__(self, body: bytes, name: str) -> None:
-        request = self.request = parse(CompletionRequest, body)
-        super().__init__(request, name)
+        super().__init__(request := parse(CompletionRequest, body), name)
         if request.max_tokens == 0 and not request.echo:
             raise ApiError(400, "max_tokens of 0 asks for nothing. Raise it, or set echo.", "max_tokens")
-        self._offsets: dict[Answer, _Offsets] = {}
+        self._listings: dict[Answer, _Listing] = {}
 
     def orders(self, served: Served) -> list[Order]:
         request, orders = self.request, []
@@ -82,48 +91,31 @@ class Completions(OpenAIDialect):
             order = Order(tokens, request, grammar, request.logprobs, score_from, alias=request.rid)
             orders.append(order)
             if request.echo:
-                order.repeats_prompt = True
                 order.echo = prompt if isinstance(prompt, str) else served.spelt(tokens, "prompt")
         return orders
 
     def opening(self, order: Order, served: Served) -> Written:
-        written, offsets, text = Written(), _Offsets(0), served.text
+        written, special = Written(), served.text.special
         written.grow(Choice(0, order.echo, None, None))
         if self.request.logprobs is not None:
             # Not a token that the tokenizer put in front.
-            hidden = {
-                token for token in text.special.keys() & order.prompt if text.special[token] not in order.echo
-            }
+            hidden = {token for token in special.keys() & order.prompt if special[token] not in order.echo}
+            listing = _Listing(served.text, hidden, 0)
             for run in order.scored_prompt(0):
                 served.budget.check()
-                logprobs = Logprobs([], [], [], [])
-                for token, score in run:
-                    _note(logprobs, text, token, score, offsets, token not in hidden)
-                served.budget.spend(ECHO_BYTES, written.grow(Choice(0, "", logprobs, None)), "echo")
+                served.budget.spend(ECHO_BYTES, written.grow(Choice(0, "", listing.of(run), None)), "echo")
         return written
 
-    def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Choice:
+    def delta(self, answer: Answer, pieces: list[Piece], served: Served) -> Choice:
         logprobs = None
         if self.request.logprobs is not None:
-            if answer not in self._offsets:
-                self._offsets[answer] = _Offsets(len(answer.order.echo))
-            logprobs, offsets = Logprobs([], [], [], []), self._offsets[answer]
-            for piece in pieces:
-                if piece.token is not None:
-                    shown = not (self.request.skip_special_tokens and piece.token in served.text.special)
-                    _note(logprobs, served.text, piece.token, piece.score, offsets, shown)
+            if answer not in self._listings:
+                hidden = served.text.special if self.request.skip_special_tokens else ()
+                self._listings[answer] = _Listing(served.text, hidden, len(answer.order.echo))
+            tokens = [(each.token, each.score) for each in pieces if each.token is not None]
+            logprobs = self._listings[answer].of(tokens)
         text = "".join([piece.text for piece in pieces])
         return Choice(answer.index, text, logprobs, pieces[-1].finish, self.token_ids(pieces))
-
-
-def _note(
-    logprobs: Logprobs, text: Text, token: int, score: Score | None, offsets: _Offsets, shown: bool
-) -> None:
-    top = [*score.top, (token, score.logprob)] if score else []
-    logprobs.tokens.append(text.token_text(token))
-    logprobs.token_logprobs.append(score.logprob if score else None)
-    logprobs.top_logprobs.append({text.token_text(each): logprob for each, logprob in top} or None)
-    logprobs.text_offset.append(offsets.of(text.token_bytes(token) if shown else b""))
 
 
 ROUTE = DialectRoute(

@@ -9,10 +9,10 @@ from pydantic import AliasChoices, Field
 
 from common.messages import MAX_TOP_SCORES, Score
 from loadbalancer.budget import ANSWERS, ECHO_BYTES
-from loadbalancer.errors import Aborted, ApiError
-from loadbalancer.http.dialects.openai import DONE, cut_off
-from loadbalancer.http.generation.answers import Answer, Backlog, Order, Piece, Served
-from loadbalancer.http.generation.dialect import DialectRoute
+from loadbalancer.errors import ApiError
+from loadbalancer.http.dialects.openai import DONE
+from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
+from loadbalancer.http.generation.dialect import Dialect, DialectRoute
 from loadbalancer.http.generation.lacking import LACKING
 from loadbalancer.http.generation.options import Body, Count, Options, Salt, TokenIds, parse
 from loadbalancer.http.generation.written import HOLE, Parts, Written, filled
@@ -81,12 +81,12 @@ class Generated(Struct):
     index: int | UnsetType = UNSET
 
 
-class Generate:
-    templated = False
+class Generate(Dialect[GenerateRequest]):
+    reports_abort = True
 
     def __init__(self, body: bytes, name: str) -> None:
-        request = self.request = parse(GenerateRequest, body)
-        self.model, self.stream, self._name = request.model, request.stream, name
+        super().__init__(request := parse(GenerateRequest, body), name)
+        self.model, self.stream, self._began = request.model, request.stream, time.monotonic()
         if (request.text is None) == (request.input_ids is None):
             raise ApiError(400, "give either text or input_ids", "text")
         given: Any = request.input_ids if request.text is None else request.text
@@ -96,9 +96,7 @@ class Generate:
         self.constrained = any(each.constraints() for each in self._options)
         self._listed = self._batch or self._options[0].n > 1
         self._orders: list[Order] = []  # of each answer
-        self._results: dict[int, Written] = {}
         self._finished: set[int] = set()
-        self._backlog, self._began, self.kept_bytes = Backlog(), time.monotonic(), 0
 
     def orders(self, served: Served) -> list[Order]:
         served.budget.spend(ANSWERS, sum(each.n for each in self._options), "sampling_params.n")
@@ -120,7 +118,6 @@ class Generate:
             if scored:
                 # As in SGLang, the token at the start is listed, but without a score.
                 order.top_scores, order.score_from = top, len(tokens) if start < 0 else start + 1
-                order.repeats_prompt = True
             self._orders += [order] * options.n
         return orders
 
@@ -129,31 +126,30 @@ class Generate:
         for run in order.scored_prompt((order.score_from or 1) - 1):
             served.budget.check()
             meta = MetaInfo("", "", None, len(order.prompt))
-            meta.input_token_logprobs, meta.input_top_logprobs = self._entries(order, run, served.text)
+            meta.input_token_logprobs, meta.input_top_logprobs = self._scores(order, run, served.text)
             served.budget.spend(ECHO_BYTES, written.grow(Generated("", [], meta)), "logprob_start_len")
         return written
 
     def take(self, piece: Piece, served: Served) -> Parts:
         """Each event has all that its answer has had so far. So a large one gives way to the next."""
-        answer, is_full = piece.answer, self._backlog.fills_with(piece)
-        if self.stream and (piece.place + 1 == answer.generated or not self._is_large(answer)):
-            self._write(served)
-            return _event(self._results[answer.index])
-        if is_full:
-            self._write(served)
-        return []
+        answer = piece.answer
+        is_due = self.stream and (piece.place + 1 == answer.generated or not self._is_large(answer))
+        self._gather(piece, served)
+        if not is_due:
+            return []
+        self._write(served)
+        return _event(self._results[answer.index])
 
     def _is_large(self, answer: Answer) -> bool:
         parts = self._results.get(answer.index), answer.order.opening
         return sum(each.bytes for each in parts if each) > LARGE_EVENT_BYTES
 
-    def end(self, served: Served, error: ApiError | None) -> Parts:
-        if error and not isinstance(error, Aborted):
-            return cut_off(error, stream=self.stream)
+    def end(self, served: Served) -> Parts:
         self._write(served)
         aborted = [index for index in range(len(self._orders)) if index not in self._finished]
         for index in aborted:
-            self._result(index, served).grow({"meta_info": self._ending(Ending("abort"))})
+            result = self._results.get(index) or self._begin(index, self._orders[index], served)
+            result.grow({"meta_info": self._ending(Ending("abort"))})
         if self.stream:
             return [*(part for index in aborted for part in _event(self._results[index])), DONE]
         results = [self._results[index] for index in sorted(self._results)]
@@ -167,26 +163,18 @@ class Generate:
             )
         return value if isinstance(value, list) else [value] * count
 
-    def _result(self, index: int, served: Served) -> Written:
-        if index not in self._results:
-            order = self._orders[index]
-            meta = MetaInfo(order.alias or self._name, served.system_fingerprint, None, len(order.prompt))
-            self._results[index] = (order.opening or Written()).copy()
-            self._results[index].grow(Generated("", [], meta, index if self._listed else UNSET))
-        return self._results[index]
+    def _begin(self, index: int, order: Order, served: Served) -> Written:
+        result = super()._begin(index, order, served)
+        meta = MetaInfo(order.alias or self._name, served.system_fingerprint, None, len(order.prompt))
+        result.grow(Generated("", [], meta, index if self._listed else UNSET))
+        return result
 
-    def _write(self, served: Served) -> None:
-        for answer, pieces in self._backlog.take():
-            self.kept_bytes += self._result(answer.index, served).grow(
-                self._delta(answer, pieces, served.text)
-            )
-
-    def _delta(self, answer: Answer, pieces: list[Piece], text: Text) -> dict[str, object]:
+    def delta(self, answer: Answer, pieces: list[Piece], served: Served) -> dict[str, object]:
         tokens, last = [(each.token, each.score) for each in pieces if each.token is not None], pieces[-1]
         count = last.place + (last.token is not None)
         meta: dict[str, object] = {"completion_tokens": count, "cached_tokens": answer.cached_tokens}
         if answer.order.top_scores is not None:
-            meta["output_token_logprobs"], tops = self._entries(answer.order, tokens, text)
+            meta["output_token_logprobs"], tops = self._scores(answer.order, tokens, served.text)
             meta |= {} if tops is UNSET else {"output_top_logprobs": tops}
         if last.finish:
             self._finished.add(answer.index)
@@ -200,7 +188,7 @@ class Generate:
     def _ending(self, ending: Ending) -> dict[str, object]:
         return {"finish_reason": ending, "e2e_latency": time.monotonic() - self._began}
 
-    def _entries(
+    def _scores(
         self, order: Order, tokens: list[tuple[int, Score | None]], text: Text
     ) -> tuple[list[Entry], list[list[Entry] | None] | UnsetType]:
         """The tokens' own, and those of the likeliest in their places."""

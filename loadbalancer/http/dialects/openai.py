@@ -1,7 +1,6 @@
 """What OpenAI's completions and chat completions share."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -10,14 +9,16 @@ from msgspec import Struct
 from pydantic import Field, model_validator
 
 from loadbalancer.errors import ApiError
-from loadbalancer.http.generation.answers import Answer, Backlog, Order, Piece, Served
+from loadbalancer.http.generation.answers import Piece, Served
+from loadbalancer.http.generation.dialect import Dialect
 from loadbalancer.http.generation.options import Body, Group, Options, Schema
-from loadbalancer.http.generation.written import HOLE, Parts, Written, event, filled
+from loadbalancer.http.generation.written import HOLE, Parts, event, filled
 from loadbalancer.text.constraints import Constraint
 
 DONE = b"data: [DONE]\n\n"
 WRAPPER = ("name", "description", "strict", "schema")  # the fields that OpenAI puts around a schema
 C = TypeVar("C")
+G = TypeVar("G", bound="Generation")
 
 
 class StreamOptions(Group):
@@ -94,75 +95,41 @@ class Reply(Struct, Generic[C], omit_defaults=True):
     usage: Usage | None = None
 
 
-def cut_off(error: ApiError, *, stream: bool) -> Parts:
-    """Without this event, OpenAI's clients would take the stream for a finished one."""
-    if not stream:
-        raise error
-    return [event(error.body())]
-
-
-class OpenAIDialect(ABC):
+class OpenAIDialect(Dialect[G]):
     """One request in OpenAI's shapes. A subclass reads its prompts, and writes its choices."""
 
     kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
-    templated = False
 
-    def __init__(self, request: Generation, name: str) -> None:
+    def __init__(self, request: G, name: str) -> None:
+        super().__init__(request, name)
         self.model, self.stream, self.constrained = request.model, request.stream, bool(request.constraints())
-        self._generation, self._name, self._created = request, name, int(time.time())
-        self._usage = Usage(0, 0, 0, CachedTokens(0))
-        options = request.stream_options
-        self._running_usage = (
-            self._usage if options.include_usage and options.continuous_usage_stats else None
-        )
-        self._backlog, self._choices = Backlog(), dict[int, Written]()
-        self.kept_bytes = 0
-
-    @abstractmethod
-    def choice(self, answer: Answer, pieces: list[Piece], served: Served) -> Struct:
-        """For an answer's next pieces."""
-
-    def opening(self, order: Order, served: Served) -> Written:
-        return Written()
-
-    def complete(self, choice: Written) -> Written:
-        """A whole reply's choice, from all its deltas."""
-        return choice
+        self._created, self._usage = int(time.time()), Usage(0, 0, 0, CachedTokens(0))
+        continuous = request.stream_options.include_usage and request.stream_options.continuous_usage_stats
+        self._running_usage = self._usage if continuous else None
 
     def take(self, piece: Piece, served: Served) -> Parts:
         self._count(piece)
         if not self.stream:
-            if self._backlog.fills_with(piece):
-                self._write(served)
+            self._gather(piece, served)
             return []
-        choice, opening = self.choice(piece.answer, [piece], served), piece.answer.order.opening
+        choice, opening = self.delta(piece.answer, [piece], served), piece.answer.order.opening
         if opening is None or piece.place:
             return [event(self._reply(served, [choice], self._running_usage))]
         (first := opening.copy()).grow(choice)
         return filled(event(self._reply(served, [HOLE], self._running_usage)), [first])
 
-    def end(self, served: Served, error: ApiError | None) -> Parts:
-        if error:
-            return cut_off(error, stream=self.stream)
+    def end(self, served: Served) -> Parts:
         if self.stream:
-            wanted = self._generation.stream_options.include_usage
+            wanted = self.request.stream_options.include_usage
             return [event(self._reply(served, [], self._usage)), DONE] if wanted else [DONE]
         self._write(served)
-        choices = [self.complete(self._choices[index]) for index in sorted(self._choices)]
+        choices = [self._results[index] for index in sorted(self._results)]
         return filled(msgspec.json.encode(self._reply(served, [HOLE] * len(choices), self._usage)), choices)
 
-    def _write(self, served: Served) -> None:
-        for answer, pieces in self._backlog.take():
-            if answer.index not in self._choices:
-                self._choices[answer.index] = (answer.order.opening or Written()).copy()
-            self.kept_bytes += self._choices[answer.index].grow(self.choice(answer, pieces, served))
-
     def token_ids(self, pieces: Iterable[Piece]) -> list[int] | None:
-        return (
-            [each.token for each in pieces if each.token is not None]
-            if self._generation.return_token_ids
-            else None
-        )
+        if not self.request.return_token_ids:
+            return None
+        return [each.token for each in pieces if each.token is not None]
 
     def _reply(self, served: Served, choices: list[object], usage: Usage | None) -> Reply[object]:
         kind = self.kinds[self.stream]

@@ -23,7 +23,7 @@ from loadbalancer.text.template import Style
 from loadbalancer.text.tokenizer import Text
 
 TURN_BYTES = 48 << 10  # of events, which take some milliseconds to write
-BACKLOG_ENTRIES = 256
+RUN_ENTRIES = 256  # tokens and their alternatives, that are written together
 DECODING_BYTES = 8  # of memory, for each character
 
 
@@ -54,7 +54,8 @@ class Served(NamedTuple):
                 f"the prompt has {len(prompt)} tokens, and leaves none of {self.longest} for an answer", param
             )
         self.budget.spend(PROMPT_TOKENS, len(prompt), param)
-        return _shared(self.known(prompt, param), self.vocab_size)
+        numbers = _numbers(self.vocab_size)
+        return [numbers[token] for token in self.known(prompt, param)]
 
     def known(self, tokens: list[int], param: str) -> list[int]:
         size = self.vocab_size
@@ -67,14 +68,9 @@ class Served(NamedTuple):
         return self.text.decode(tokens)
 
 
-def _shared(tokens: list[int], vocab_size: int) -> list[int]:
-    """With one object for each id, a prompt takes a fifth of the memory."""
-    numbers = _numbers(vocab_size)
-    return [numbers[token] for token in tokens]
-
-
 @functools.lru_cache(4)
 def _numbers(count: int) -> list[int]:
+    """With one object for each id, a prompt takes a fifth of the memory."""
     return list(range(count))
 
 
@@ -91,9 +87,8 @@ class Order:
     markers: frozenset[str] = frozenset()  # special tokens that the text must keep
     alias: str | None = None  # the client's own name for it
     more_salts: tuple[str, ...] = ()
-    repeats_prompt: bool = False  # or its scores, at the start of each answer
-    echo: str = ""
-    opening: Written | None = None  # that start, once it is written
+    echo: str = ""  # the prompt's text, if each answer repeats it
+    opening: Written | None = None  # the echo and the prompt's scores, once they are written
     _scores: list[tuple[int, bytes]] = field(default_factory=list)  # packed runs, and where each starts
 
     @property
@@ -114,7 +109,7 @@ class Order:
         """Its tokens from `first` on, a few at a time. It can be read once."""
         runs, self._scores = sorted(self._scores), []
         tokens = zip(self.prompt[first:], chain(_unpacked(runs, first), repeat(None)), strict=False)
-        while run := list(islice(tokens, BACKLOG_ENTRIES)):
+        while run := list(islice(tokens, RUN_ENTRIES)):
             yield run
 
 
@@ -164,23 +159,6 @@ class Answer:
             text = stops.push(text) + (stops.flush() if event.finish else "")
         self.stopped_by = stops.matched or (event.token if event.finish == "stop" else None)
         return Piece(self, place, event.token, text, event.score, "stop" if stops.matched else event.finish)
-
-
-class Backlog:
-    """Pieces of a whole reply that are not written yet. Writing many together is quicker."""
-
-    def __init__(self) -> None:
-        self._pieces: dict[Answer, list[Piece]] = {}
-        self._entries = 0
-
-    def fills_with(self, piece: Piece) -> bool:
-        self._pieces.setdefault(piece.answer, []).append(piece)
-        self._entries += 1 + (len(piece.score.top) if piece.score else 0)
-        return self._entries >= BACKLOG_ENTRIES
-
-    def take(self) -> list[tuple[Answer, list[Piece]]]:
-        pieces, self._pieces, self._entries = self._pieces, {}, 0
-        return list(pieces.items())
 
 
 async def next_pieces(

@@ -1,43 +1,71 @@
 """What an API's module in `dialects/` provides. It is served if it has a DialectRoute named ROUTE."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple
 
-from loadbalancer.errors import ApiError
-from loadbalancer.http.generation.answers import Order, Piece, Served
-from loadbalancer.http.generation.options import Body
+from loadbalancer.http.generation.answers import RUN_ENTRIES, Answer, Order, Piece, Served
+from loadbalancer.http.generation.options import B, Body
 from loadbalancer.http.generation.written import Parts, Written
 
 
-class Dialect(Protocol):
+class Dialect(ABC, Generic[B]):
     """One request, in one API's shapes."""
 
     model: str | None
     stream: bool
     constrained: bool
-    templated: bool
-    kept_bytes: int  # of its reply so far
+    templated = False
+    reports_abort = False  # in its answers, where others give an error
 
-    @property
-    def request(self) -> Body: ...
+    def __init__(self, request: B, name: str) -> None:
+        self.request, self._name = request, name
+        self.kept_bytes = 0  # of its reply so far
+        self._results: dict[int, Written] = {}  # each answer's deltas, joined
+        self._backlog: dict[Answer, list[Piece]] = {}
+        self._entries = 0
 
+    @abstractmethod
     def orders(self, served: Served) -> list[Order]:
         """Unless it is light, it is called off the event loop."""
 
     def opening(self, order: Order, served: Served) -> Written:
-        """What each answer to an order that `repeats_prompt` begins with."""
+        """What each answer begins with, if the order repeats its prompt or asks for its scores."""
+        return Written()
 
+    @abstractmethod
+    def delta(self, answer: Answer, pieces: list[Piece], served: Served) -> object:
+        """What an answer's next pieces add to it."""
+
+    @abstractmethod
     def take(self, piece: Piece, served: Served) -> Parts:
         """Its event, if this is a stream."""
 
-    def end(self, served: Served, error: ApiError | None) -> Parts:
-        """A stream's last events, or else the whole body. Only then may it raise the error."""
+    @abstractmethod
+    def end(self, served: Served) -> Parts:
+        """A stream's last events, or else the whole body."""
+
+    def _gather(self, piece: Piece, served: Served) -> None:
+        """Writing many together is quicker."""
+        self._backlog.setdefault(piece.answer, []).append(piece)
+        self._entries += 1 + (len(piece.score.top) if piece.score else 0)
+        if self._entries >= RUN_ENTRIES:
+            self._write(served)
+
+    def _write(self, served: Served) -> None:
+        backlog, self._backlog, self._entries = self._backlog, {}, 0
+        for answer, pieces in backlog.items():
+            result = self._results.get(answer.index) or self._begin(answer.index, answer.order, served)
+            self.kept_bytes += result.grow(self.delta(answer, pieces, served))
+
+    def _begin(self, index: int, order: Order, served: Served) -> Written:
+        return self._results.setdefault(index, (order.opening or Written()).copy())
 
 
 class DialectRoute(NamedTuple):
     path: str
     summary: str
-    dialect: Callable[[bytes, str], Dialect]  # from a request's body and its id
+    dialect: Callable[[bytes, str], Dialect[Any]]  # from a request's body and its id
     body: type[Body]
     reply: object  # a type, for the OpenAPI schema
     id_prefix: str

@@ -51,10 +51,6 @@ class Written:
             twin.fields[name] = value.copy() if isinstance(value, Written) else value
         return twin
 
-    def null_if_empty(self, name: str) -> None:
-        if isinstance(value := self.fields[name], _Run) and not value.chunks:
-            self.fields[name] = b"null"
-
     def parts(self) -> Parts:
         parts = [b"{"]
         for number, (name, value) in enumerate(self.fields.items()):

@@ -105,7 +105,7 @@ def milliseconds(work: Callable[[], object], between: Callable[[], object] = lam
 def decision(workers: int, tokens: int, cached_pages: int) -> list[float]:
     """Every worker holds some of the prompt, each to another depth, and has requests under way."""
     rng, template = random.Random(0), Replay(Workload([], PAGE), H100, 1, 1, BalancerSettings()).workers
-    dispatcher, job = Dispatcher.of(BalancerSettings(), "", rng), Job("", list(range(tokens)), 100)
+    dispatcher, job = Dispatcher(BalancerSettings(), "", rng), Job("", list(range(tokens)), 100)
     for number in range(workers):
         like = template["prefill-0" if number % 2 else "decode-0"]
         info = replace(like.info, peer=Peer(str(number), "", []), max_model_len=10**6)

@@ -45,7 +45,7 @@ class Cluster:
     def __init__(self, settings: BalancerSettings) -> None:
         self._settings = settings
         name = f"{time.time_ns():020}-{secrets.token_hex(4)}"  # the oldest sorts first
-        self.dispatcher = Dispatcher.of(settings, name, random.Random())
+        self.dispatcher = Dispatcher(settings, name, random.Random())
         self.router = self.dispatcher.router
         self.unreachable: dict[str, str] = {}  # a URL, and why
         self.urls: dict[str, str] = {}  # of the workers that have joined, by id
@@ -111,19 +111,15 @@ class Cluster:
         async with self._http, self._tasks:
             try:
                 self._found(set())
-                self._tasks.create_task(self._ticks())
                 if self._settings.etcd:
-                    await discovery.watch_workers(self._settings, self._found)
-                await asyncio.Event().wait()
+                    self._tasks.create_task(discovery.watch_workers(self._settings, self._found))
+                while True:
+                    await asyncio.sleep(TICK_S)
+                    self.dispatcher.tick(time.monotonic())
+                    self._act()
             finally:
                 self.dispatcher.give_up_all(unavailable("the load balancer is shutting down"))
                 self._act()
-
-    async def _ticks(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_S)
-            self.dispatcher.tick(time.monotonic())
-            self._act()
 
     def _found(self, urls: set[str]) -> None:
         self._wanted = urls | self._listed

@@ -39,7 +39,7 @@ class Replay:
     ) -> None:
         self.settings, self.clock, self.missed = settings, Clock(), 0
         self.records = [Record(request) for request in workload.requests]
-        self.dispatcher = Dispatcher.of(settings, "lb", random.Random(0))
+        self.dispatcher = Dispatcher(settings, "lb", random.Random(0))
         around = Surroundings(workload, self.clock, self._from_worker, self._sampled)
         self.workers, self.pulled_by_second = around.workers, around.pulled_by_second
         self._arrived, self._ticking = 0, False

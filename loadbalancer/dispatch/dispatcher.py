@@ -6,7 +6,7 @@ Recovery has one owner, and this is it. A worker that cannot go on only says so.
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -58,21 +58,17 @@ Action = Send | Deliver | Scored | GiveUp | Retried
 
 
 class Dispatcher:
-    def __init__(self, router: Router, patience: float, balance: AutoBalance | None) -> None:
-        """`patience` is how long a request that has lost its last worker waits for another."""
-        self.router, self._patience, self._balance = router, patience, balance
+    def __init__(self, settings: BalancerSettings, name: str, rng: random.Random) -> None:
+        targets = Targets(settings.ttft_slo, settings.itl_slo)
+        self.router = Router(settings.policy, settings.disaggregate, targets, rng)
+        self._patience = settings.failover_timeout  # of a request that has lost its last worker
+        balances = settings.auto_balance and settings.disaggregate != "never"
+        self._balance = AutoBalance(self.router, name) if balances else None
         self.retries = self.migrations = self.role_changes = 0
         self.queued: set[str] = set()  # requests that no decode worker has sent a token of yet
         self._flights: dict[str, Flight] = {}
         self._lost: dict[str, bool] = {}  # and whether each has missed a flush
         self._actions: list[Action] = []
-
-    @classmethod
-    def of(cls, settings: BalancerSettings, name: str, rng: random.Random) -> Self:
-        targets = Targets(settings.ttft_slo, settings.itl_slo)
-        router = Router(settings.policy, settings.disaggregate, targets, rng)
-        balances = settings.auto_balance and settings.disaggregate != "never"
-        return cls(router, settings.failover_timeout, AutoBalance(router, name) if balances else None)
 
     def __len__(self) -> int:
         return len(self._flights)

@@ -49,10 +49,7 @@ class Exchange(Response):
         outbox, last_words = Outbox(scope, send, [(b"x-request-id", self._name.encode())]), b""
         try:
             with self._frontend.gate.admit(self._http) as visit:
-                try:
-                    await visit.serve(partial(self._answer, visit, outbox))
-                finally:
-                    self._account.arrived_whole = visit.reservation.stage is not Stage.ARRIVING
+                await visit.serve(partial(self._answer, visit, outbox))
         except Left:
             pass
         except Exception as error:
@@ -72,11 +69,12 @@ class Exchange(Response):
         self._answers = {}
 
     async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        self._account.arrived_whole = True
         try:
             await self._attempt(visit, outbox)
         except WeightsChanged:  # the new weights may have another tokenizer or template
             self._finish()
-            await self._attempt(visit.again(), outbox)
+            await self._attempt(visit, outbox)
 
     async def _attempt(self, visit: Visit, outbox: Outbox) -> None:
         async with visit.parsed(lambda body: self._route.dialect(body, self._name)) as dialect:
@@ -109,12 +107,9 @@ class Exchange(Response):
 
     async def _start(self, batch: JobBatch, served: Served, events: Events, *, buffered: bool) -> None:
         """A batch is let in whole or not at all."""
-        cluster = self._frontend.cluster
-        rooms = [
-            cluster.router.room_after(len(each.job.prompt), served.fingerprint) for each in batch.entries
-        ]
+        cluster, room_after = self._frontend.cluster, self._frontend.router.room_after
         # With no decode worker left by now, routing says so.
-        jobs = [each.within(room) for each, room in zip(batch.entries, rooms, strict=True)]
+        jobs = [each.within(room_after(len(each.job.prompt), served.fingerprint)) for each in batch.entries]
         sent = 0
         for entry, job in zip(batch.entries, jobs, strict=True):
             order, first = entry.order, len(self._answers)

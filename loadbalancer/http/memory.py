@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum
+from itertools import chain
 
 UNIT_BYTES = 4096
 SMALL_BYTES = 256 << 10
@@ -72,17 +73,11 @@ class RequestMemory:
         share = 1 if running else SHARE_FOR_LARGE if large else SHARE_FOR_SMALL
         if self.reserved <= self.limit * share or grown not in self._reservations:
             return None
-        newcomers = (each for each in reversed(self._reservations) if _is_large_newcomer(each))
-        if victim := self._oldest_unfinished(SMALL_BYTES if large and not running else 0) or next(
-            newcomers, None
-        ):
+        least = SMALL_BYTES if large and not running else 0
+        unfinished = (each for each in self._unfinished if each.bytes > least)
+        newcomers = (each for each in reversed(self._reservations) if each.stage is not Stage.RUNNING)
+        large_newcomers = (each for each in newcomers if each.bytes > SMALL_BYTES)
+        if victim := next(chain(unfinished, large_newcomers), None):
             return victim
         largest = max(self._reservations, key=lambda each: each.bytes)
         return largest if running or largest.bytes > self.limit * (1 - SHARE_FOR_SMALL) else grown
-
-    def _oldest_unfinished(self, larger_than: int) -> Reservation | None:
-        return next((each for each in self._unfinished if each.bytes > larger_than), None)
-
-
-def _is_large_newcomer(reservation: Reservation) -> bool:
-    return reservation.stage is not Stage.RUNNING and reservation.bytes > SMALL_BYTES

@@ -91,19 +91,13 @@ class Account:
         self._error = (str(error) if status == 503 else f"status {status}") if status >= 500 else None
 
     def close(self) -> None:
-        outcome, counts = self._outcome, (self._prompt_tokens, self._generated)
+        outcome = self._outcome
+        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._generated}
         self._telemetry.outcomes[(outcome,)] += 1
-        self.span.end(
-            self._error,
-            request_id=self._name,
-            outcome=outcome,
-            prompt_tokens=counts[0],
-            completion_tokens=counts[1],
-        )
+        self.span.end(self._error, request_id=self._name, outcome=outcome, **counts)
         # Under overload or a flood of unfinished requests, a line for each would only add to it.
         quiet = outcome == "overloaded" or not self.arrived_whole
         level = logging.WARNING if self._error else logging.DEBUG if quiet else logging.INFO
-        log.log(
-            level, "%s after %.3f s: %d tokens in, %d out%s", outcome, monotonic() - self._arrived, *counts,
-            f" ({self._error})" if self._error else "", extra=about(self._name),
-        )  # fmt: skip
+        message, seconds = "%s after %.3f s: %d tokens in, %d out%s", monotonic() - self._arrived
+        cause = f" ({self._error})" if self._error else ""
+        log.log(level, message, outcome, seconds, *counts.values(), cause, extra=about(self._name))

@@ -1,8 +1,6 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Generic, TypeVar
 
 from fastapi import Request, Response
 from msgspec import Struct
@@ -24,13 +22,6 @@ MAX_TOKENS = 1 << 21
 RUN_TOKENS = 1 << 14
 
 
-class TokenizeRequest(Conversation):
-    model: str | None = None
-    prompt: str | None = None
-    add_special_tokens: bool | None = None  # by default to a prompt, and not to messages
-    return_token_strs: bool = False
-
-
 class Tokenized(Struct):
     count: int
     max_model_len: int
@@ -38,36 +29,55 @@ class Tokenized(Struct):
     token_strs: list[str] | None
 
 
-class DetokenizeRequest(Body):
+class TokenizeRequest(Conversation):
     model: str | None = None
-    tokens: list[StrictInt] = Field(max_length=MAX_TOKENS, fail_fast=True)
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default to a prompt, and not to messages
+    return_token_strs: bool = False
+
+    def write(self, reply: Written, served: Served) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise ApiError(400, "give either prompt or messages", "prompt")
+        text, plain, check = served.text, self.messages is None, served.budget.check
+        prompt = (self.prompt or "") if plain else self.rendered(Template(text.files, served.style), check)
+        special = plain if self.add_special_tokens is None else self.add_special_tokens
+        # Not held to the context, since clients ask this to learn whether a text fits.
+        tokens = text.encode(prompt, MAX_TOKENS, "prompt", add_special_tokens=special, check=check)
+        for first in range(0, len(tokens) or 1, RUN_TOKENS):
+            check()
+            run = tokens[first : first + RUN_TOKENS]
+            spelt = list(map(text.token_text, run)) if self.return_token_strs else None
+            reply.grow(Tokenized(len(tokens), served.longest, run, spelt))
 
 
 class Detokenized(Struct):
     prompt: str
 
 
-R = TypeVar("R", TokenizeRequest, DetokenizeRequest)
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[StrictInt] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+    def write(self, reply: Written, served: Served) -> None:
+        reply.grow(Detokenized(served.spelt(served.known(self.tokens, "tokens"), "tokens")))
 
 
 async def tokenize(frontend: Frontend, http: Request) -> Response:
-    return _Errand(frontend, http, TokenizeRequest, _tokenize)
+    return _Errand(frontend, http, TokenizeRequest)
 
 
 async def detokenize(frontend: Frontend, http: Request) -> Response:
-    return _Errand(frontend, http, DetokenizeRequest, _detokenize)
+    return _Errand(frontend, http, DetokenizeRequest)
 
 
-class _Errand(Response, Generic[R]):
+class _Errand(Response):
     """It needs no worker, but queues and spends as a generation does."""
 
     def __init__(
-        self, frontend: Frontend, http: Request, schema: type[R], work: Callable[[R, Served], Written]
+        self, frontend: Frontend, http: Request, schema: type[TokenizeRequest | DetokenizeRequest]
     ) -> None:
         super().__init__()
-        self._frontend, self._http = frontend, http
-        self._schema: type[R] = schema
-        self._work: Callable[[R, Served], Written] = work
+        self._frontend, self._http, self._schema = frontend, http, schema
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outbox = Outbox(scope, send, [])
@@ -80,33 +90,10 @@ class _Errand(Response, Generic[R]):
 
     async def _answer(self, visit: Visit, outbox: Outbox) -> None:
         async with visit.parsed(lambda body: parse(self._schema, body)) as request:
-            served = self._frontend.served(request.model, visit.budget)
-            reply = await visit.off_loop(partial(self._work, request, served))
+            reply, served = Written(), self._frontend.served(request.model, visit.budget)
+            await visit.off_loop(partial(request.write, reply, served))
         del request
         visit.forget_body()
         visit.reserve("request", reply.bytes)
         visit.enter(Stage.RUNNING)
         await outbox.whole(reply.parts())
-
-
-def _tokenize(request: TokenizeRequest, served: Served) -> Written:
-    if (request.prompt is None) == (request.messages is None):
-        raise ApiError(400, "give either prompt or messages", "prompt")
-    text, plain, check = served.text, request.messages is None, served.budget.check
-    prompt = (request.prompt or "") if plain else request.rendered(Template(text.files, served.style), check)
-    special = plain if request.add_special_tokens is None else request.add_special_tokens
-    # Not held to the context, since clients ask this to learn whether a text fits.
-    tokens = text.encode(prompt, MAX_TOKENS, "prompt", add_special_tokens=special, check=check)
-    reply = Written()
-    for first in range(0, len(tokens) or 1, RUN_TOKENS):
-        check()
-        run = tokens[first : first + RUN_TOKENS]
-        spelt = list(map(text.token_text, run)) if request.return_token_strs else None
-        reply.grow(Tokenized(len(tokens), served.longest, run, spelt))
-    return reply
-
-
-def _detokenize(request: DetokenizeRequest, served: Served) -> Written:
-    reply = Written()
-    reply.grow(Detokenized(served.spelt(served.known(request.tokens, "tokens"), "tokens")))
-    return reply

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -70,7 +70,7 @@ class Visit:
     @contextlib.asynccontextmanager
     async def parsed(self, parse: Callable[[bytes], T]) -> AsyncIterator[T]:
         """A large body keeps its turn throughout the block, so that few are unpacked at once."""
-        body = self.body
+        body, self.budget = self.body, Budget()  # a request that is read again may spend as much again
         self.enter(Stage.WAITING)
         async with self._turn("large") if len(body) > LARGE_BODY_BYTES else contextlib.nullcontext():
             if len(body) <= SMALL_BODY_BYTES:
@@ -81,10 +81,6 @@ class Visit:
                     self.reserve("request", await self.off_loop(partial(reckon_json, body, self.budget)))
                     request = await self.off_loop(partial(parse, body))
             yield request
-
-    def again(self) -> Self:
-        self.budget = Budget()
-        return self
 
     def forget_body(self) -> None:
         self.body = b""

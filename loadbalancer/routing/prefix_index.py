@@ -19,9 +19,6 @@ class PrefixIndex:
         self._pages: dict[Worker, set[int]] = {}
         self._workers: dict[int, Worker] = {}  # by the place of its bit, from 1
 
-    def __len__(self) -> int:
-        return len(self._cached_on)
-
     def pages_of(self, worker: Worker) -> set[int]:
         return self._pages[worker]
 

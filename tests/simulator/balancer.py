@@ -28,7 +28,7 @@ class Balancer(Process):
         super().__init__(world, name)
         shared = vars(world.conditions).keys() & BalancerSettings.__struct_fields__
         settings = BalancerSettings(**{name: getattr(world.conditions, name) for name in shared})
-        self.dispatcher = Dispatcher.of(settings, name, self.clock.rng)
+        self.dispatcher = Dispatcher(settings, name, self.clock.rng)
         self.router = self.dispatcher.router
         self._attending, self._links = {}, {}
         self._flushed = 0.0

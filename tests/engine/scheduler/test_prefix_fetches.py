@@ -112,7 +112,7 @@ def test_a_new_load_balancer_rebuilds_the_index(monkeypatch):
     world.kill(world["p0"])
     world.kill(world["d0"])
     world.wait(1)
-    assert len(router.index) == 0
+    assert not router.index._cached_on
 
 
 def test_a_pair_remembers_more_prompts_than_either_pool_holds():

@@ -41,6 +41,10 @@ def too_long(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, message, param, "context_length_exceeded")
 
 
+def unsupported(param: str) -> ApiError:
+    return ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
+
+
 def unavailable(message: str) -> ApiError:
     return ApiError(503, message, code="service_unavailable")
 

@@ -95,11 +95,8 @@ class Compiler:
         if child.wait() == -signal.SIGPROF:
             return _Verdict(Grammar(), f"it takes over {MAX_CPU_S} s to compile. Make it simpler.")
         # Not remembered, since something else may have ended the process.
-        cause = (
-            "it takes too much memory to compile"
-            if child.wait() == -signal.SIGABRT
-            else "its rules go too deep"
-        )
+        aborted = child.wait() == -signal.SIGABRT
+        cause = "it takes too much memory to compile" if aborted else "its rules go too deep"
         raise GrammarError(f"{cause}. Make it simpler.")
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -129,10 +126,8 @@ def _weighed(source: str, grammars: Grammars) -> Grammar:
 
 def _serve() -> None:
     grammars = Grammars(msgspec.json.decode(sys.stdin.buffer.readline(), type=TextFiles))
-    ceiling, hard = (
-        psutil.Process().memory_info().vms + WORKING_BYTES,
-        resource.getrlimit(resource.RLIMIT_AS)[1],
-    )
+    ceiling = psutil.Process().memory_info().vms + WORKING_BYTES
+    _, hard = resource.getrlimit(resource.RLIMIT_AS)
     if hard == resource.RLIM_INFINITY or ceiling < hard:
         resource.setrlimit(resource.RLIMIT_AS, (ceiling, hard))
     for line in sys.stdin.buffer:

@@ -20,11 +20,12 @@ NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": tru
 def grammar_of(kind: str, value: Any, thinking: Thinking, special: dict[str, int]) -> str:
     """It binds only what follows a thought. No text matches the markers that are `special` tokens."""
     if kind == "auto":
-        return json.dumps({"grammars": [*_calls_or_answer(thinking, special, **value), NO_FORCING]})
-    answer, *parts = _grammars(kind, value)
-    return json.dumps(
-        {"grammars": [*_thought(thinking, special), answer | {"name": "answer"}, *parts, NO_FORCING]}
-    )
+        grammars = _calls_or_answer(thinking, special, **value)
+    else:
+        thought = [] if thinking == "never" else [_lark(thought_then_answer(thinking, special))]
+        answer, *parts = _grammars(kind, value)
+        grammars = [*thought, answer | {"name": "answer"}, *parts]
+    return json.dumps({"grammars": [*grammars, NO_FORCING]})
 
 
 def _grammars(kind: str, value: Any) -> list[dict[str, Any]]:
@@ -92,10 +93,6 @@ def _takes_other_keys(schema: Any) -> bool:
             return True
         schema = list(schema.values())
     return isinstance(schema, list) and any(map(_takes_other_keys, schema))
-
-
-def _thought(thinking: Thinking, special: dict[str, int]) -> list[dict[str, Any]]:
-    return [] if thinking == "never" else [_lark(thought_then_answer(thinking, special))]
 
 
 def _json(schema: Any) -> dict[str, Any]:

@@ -61,20 +61,18 @@ def spelling_for(render: Render) -> Spelling:
             f"word{turn}{at}" not in prompt for turn in "AB" for at in range(calls)
         )
 
-    found, ran = None, False
+    ran = False
     for objects in (True, False):
         null, empty = (tried(Spelling(null, objects), None) for null in (True, False))
         ran |= null is not None or empty is not None
         prints_null = (
             null and empty and any(null.count(each) > empty.count(each) for each in ("None", "null"))
         )
-        if null is not None and not loses(null) and not prints_null:
-            found = Spelling(True, objects)
-        elif empty is not None and not loses(empty):
-            found = Spelling(False, objects)
-        if found:
+        takes_null = null is not None and not loses(null) and not prints_null
+        if takes_null or (empty is not None and not loses(empty)):
+            found = Spelling(takes_null, objects)
             return found._replace(
-                text_apart=found.null and loses(tried(found, "Let me see.")),
+                text_apart=takes_null and loses(tried(found, "Let me see.")),
                 calls_apart=loses(tried(found, None, 2), 2),
             )
     return Spelling(in_words=ran)

@@ -18,6 +18,8 @@ SMALL = 256  # a shorter value can pile up only where it is counted as written o
 ITEM = 16  # the characters that an item of a list counts for, besides its own
 SEQUENCES = (str, bytes, list, tuple)
 
+Check = Callable[[], None]  # it is called every few milliseconds, and may raise to end the work
+
 _PADDING = frozenset({"center", "ljust", "rjust", "zfill", "to_bytes", "round"})
 _ITEM_BY_ITEM = frozenset({"list", "sort", "groupby", "unique", "batch", "slice", "fromkeys", "wordcount"})
 _SPLITTING = frozenset({"split", "rsplit", "splitlines"})
@@ -43,9 +45,9 @@ class TooMuch(Exception):
 
 
 class Meter:
-    def __init__(self, check: Callable[[], None] | None, messages: int) -> None:
+    def __init__(self, check: Check, messages: int) -> None:
         """Use it on the thread that made it."""
-        self._also = check or (lambda: None)
+        self._check = check
         self._cpu_s = min(LEAST_CPU_S + CPU_S_PER_MESSAGE * messages, MAX_CPU_S)
         self._cpu_ends, self._due = time.thread_time() + self._cpu_s, 0.0
         self.restart()
@@ -56,11 +58,6 @@ class Meter:
         self._held: dict[int, Any] = {}
         self._sweep_at = 1 << 20
 
-    def _check(self) -> None:
-        self._also()
-        if time.thread_time() > self._cpu_ends:
-            raise TooMuch(f"takes over {self._cpu_s:.0f} s of CPU time")
-
     def tick(self) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + CHECK_EVERY_S
@@ -68,6 +65,8 @@ class Meter:
                 self._check()
             except Exception as error:
                 raise Stopped(error) from None
+            if time.thread_time() > self._cpu_ends:
+                raise Stopped(TooMuch(f"takes over {self._cpu_s:.0f} s of CPU time"))
 
     def allow(self, size: int, limit: int = MAX_CHARACTERS) -> None:
         if size > limit:
@@ -79,10 +78,11 @@ class Meter:
             self.allow(self._written, MAX_WRITTEN)
         return text
 
-    def store(self, value: Any, times: int = 1) -> None:
+    def store(self, value: Any, times: int = 1) -> Any:
         """Lists that share their items are small, but would take their whole weight to print or compare."""
         self._stored += self.weight(value) * max(times, 0)
         self.allow(self._stored, MAX_STORED)
+        return value
 
     def made(self, value: Any) -> Any:
         """Counts a large value for as long as the template can reach it."""

@@ -184,10 +184,8 @@ def _as_call(name: Any, body: str, names: Container[str]) -> Part | None:
     try:
         arguments = json.loads(body)
         if name is None:
-            name, arguments = (
-                arguments.get("name"),
-                arguments.get("arguments", arguments.get("parameters", {})),
-            )
+            name = arguments.get("name")
+            arguments = arguments.get("arguments", arguments.get("parameters", {}))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(name, str) and name in names and isinstance(arguments, dict):
             # Encoding refuses half of a surrogate pair, which a model can write as an escape.

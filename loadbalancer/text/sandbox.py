@@ -83,11 +83,6 @@ def _tick(value: Any) -> Any:
     return value
 
 
-def _store(value: Any) -> Any:
-    _meter.get().store(value)
-    return value
-
-
 def _concat(*values: Any) -> Any:
     meter, texts, size = _meter.get(), [], 0
     for value in values:
@@ -230,10 +225,10 @@ _ENVIRONMENT.filters = {
 }
 _HOOKS: dict[str, Any] = {
     "_tick": _tick,
-    "_store": _store,
     "_concat": _concat,
     "_add": _add,
     "_write": lambda value: _meter.get().write(str(value)),
+    "_store": lambda value: _meter.get().store(value),
     "_made": lambda value: _meter.get().made(value),
 }
 _ENVIRONMENT.filters.update(_HOOKS)

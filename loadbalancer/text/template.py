@@ -21,7 +21,7 @@ from loadbalancer.text.history import (
     spelling_for,
     with_tools_listed,
 )
-from loadbalancer.text.meter import Meter, Stopped, TooMuch
+from loadbalancer.text.meter import Check, Meter, Stopped, TooMuch
 from loadbalancer.text.parser import Thinking
 from loadbalancer.text.sandbox import CACHED, compiled, run
 
@@ -93,19 +93,11 @@ class Template:
             return "never"
         return "begun" if prompt.rstrip().endswith(THINK) else "maybe"
 
-    def render(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None,
-        variables: Json,
-        check: Callable[[], None] | None = None,
-    ) -> str:
-        """It calls `check` every few milliseconds, and passes on what that raises."""
-        source = self._source(bool(tools))
+    def render(self, messages: list[Json], tools: list[Json] | None, variables: Json, check: Check) -> str:
+        """It passes on what `check` raises."""
+        rendering = _Rendering(self._source(bool(tools)), self._special_tokens, Meter(check, len(messages)))
         try:
-            prompt = _Rendering(source, self._special_tokens, Meter(check, len(messages))).prompt(
-                messages, tools, variables
-            )
+            prompt = rendering.prompt(messages, tools, variables)
             prompt.encode()  # refuses half of a surrogate pair
         except Stopped as stopped:
             if not isinstance(stopped.error, TooMuch):
@@ -130,19 +122,15 @@ class _Rendering:
         samples = [SAMPLE_TOOL] if tools else None
         if habits.wants_parts is None:
             question = [{"role": "user", "content": "What is it?"}]
-            shown = [
-                "What is it?" in (self._tried(each, samples) or "")
-                for each in (question, _in_parts(question))
-            ]
-            habits.wants_parts = shown == [False, True]
+            plain, in_parts = (self._tried(each, samples) or "" for each in (question, _in_parts(question)))
+            habits.wants_parts = "What is it?" in in_parts and "What is it?" not in plain
         shaped = _in_parts if habits.wants_parts else list
+        spelling = Spelling(in_words=True)
         if "tool_call" not in self._source:
-            messages, spelling = list(map(result_in_words, messages)), Spelling(in_words=True)
+            messages = list(map(result_in_words, messages))
         elif any(message.get("tool_calls") for message in messages):
             habits.spelling = habits.spelling or spelling_for(lambda chat: self._tried(shaped(chat), samples))
             spelling = habits.spelling
-        else:
-            spelling = Spelling(in_words=True)
 
         def spelt(spelling: Spelling) -> str:
             return self._continued(spelling.spell(messages), shaped, variables | {"tools": tools})

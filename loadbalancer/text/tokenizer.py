@@ -21,19 +21,15 @@ class Text:
         self.files, self.end_tokens, self.grammars = files, frozenset(files.end_tokens), Grammars(files)
         self.fingerprint, self.compiler = files.fingerprint(), Compiler(files)
         self._decoders: dict[frozenset[str] | None, Decoder] = {}
-        split = files.split_special_tokens
-        self._tokenizer = (
-            load_tokenizer(files.tokenizer, split_special_tokens=split) if files.tokenizer else None
-        )
-        vocabulary = self._tokenizer.get_vocab() if self._tokenizer else {}
+        self._tokenizer, vocabulary, added = None, {}, {}
+        if files.tokenizer:
+            self._tokenizer = load_tokenizer(files.tokenizer, split_special_tokens=files.split_special_tokens)
+            vocabulary, added = self._tokenizer.get_vocab(), self._tokenizer.get_added_tokens_decoder()
         self._widths = [0] * (max(vocabulary.values(), default=0) + 1)
         for spelling, token in vocabulary.items():
             self._widths[token] = len(spelling)
-        added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
-        self.added: dict[str, int] = {token.content: number for number, token in added.items()}
-        self.special: dict[int, str] = {
-            number: each.content for number, each in added.items() if each.special
-        }
+        self.added = {each.content: token for token, each in added.items()}
+        self.special = {token: each.content for token, each in added.items() if each.special}
 
     def encode(
         self,

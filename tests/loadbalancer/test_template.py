@@ -71,13 +71,17 @@ def name(request):
     return request.param
 
 
+def go_on():
+    """A check that never ends the work."""
+
+
 def template_of(source, **more):
     return Template(TextFiles(None, source, SPECIAL, [], **more), Style())
 
 
 def prompt(source, messages=QUESTION, **fields):
     return parse(ChatRequest, json.dumps({"messages": messages} | fields).encode()).rendered(
-        template_of(source)
+        template_of(source), go_on
     )
 
 
@@ -99,11 +103,11 @@ def refusal(*arguments, **fields):
 
 def test_a_chat_with_tools_gets_the_template_for_tools():
     template = template_of("plain </think>", tool_template="[TOOL_CALLS]{{ tools | length }}")
-    assert (template.render(QUESTION, None, {}), template.thinking("")) == ("plain </think>", "maybe")
-    assert template.render(QUESTION, TOOLS, {}) == "[TOOL_CALLS]1"
+    assert (template.render(QUESTION, None, {}, go_on), template.thinking("")) == ("plain </think>", "maybe")
+    assert template.render(QUESTION, TOOLS, {}, go_on) == "[TOOL_CALLS]1"
     assert (template.tool_format.name, template.thinking("", with_tools=True)) == ("mistral", "never")
     own = Template(TextFiles(None, "a", {}, [], tool_template="b"), Style("tools"))
-    assert own.render(QUESTION, TOOLS, {}) == "tools"
+    assert own.render(QUESTION, TOOLS, {}, go_on) == "tools"
 
 
 def test_null_stays_null_where_the_template_takes_it():
@@ -142,9 +146,9 @@ def test_a_chat_renders_as_transformers_renders_it(name):
             [theirs], _ = render_jinja_template([given], tools, None, source, **SPECIAL, **variables)
         except ValueError:
             with pytest.raises(ApiError, match="continue_final_message"):
-                template_of(source).render(messages, tools, variables)
+                template_of(source).render(messages, tools, variables, go_on)
         else:
-            assert template_of(source).render(messages, tools, variables) == theirs
+            assert template_of(source).render(messages, tools, variables, go_on) == theirs
 
 
 FOREVER = "{% for a in range(100000) %}{% for b in range(100000) %}"
@@ -204,7 +208,7 @@ def test_a_template_that_builds_too_much_is_ended_before_it_has(monkeypatch, sou
     tracemalloc.start()
     try:
         with pytest.raises(ApiError, match="builds too much"):
-            template_of(source).render(QUESTION, None, {}, lambda: None)
+            template_of(source).render(QUESTION, None, {}, go_on)
         assert tracemalloc.get_traced_memory()[1] < 1.25 * meter.MAX_HELD_BYTES
     finally:
         tracemalloc.stop()
@@ -349,5 +353,5 @@ def test_any_chat_gets_a_prompt_or_a_refusal(name, requests):
     template, prompts = template_of(SOURCES[name]), []
     for request in requests if name in OWN else random.Random(name).sample(requests, 25):
         with or_refused():
-            prompts.append(request.rendered(template).encode())
+            prompts.append(request.rendered(template, go_on).encode())
     assert len(prompts) > (20 if name in OWN else 0)

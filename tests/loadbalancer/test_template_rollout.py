@@ -82,7 +82,9 @@ def test_two_templates_share_one_tokenizer_and_are_never_mixed_up():
         (each, each.fingerprint()) for each in (files, edited)
     ]
     chat = [{"role": "user", "content": "a"}]
-    rendered = [Template(each.files, Style()).render(chat, None, {}) for each in (old, new, old)]
+    rendered = [
+        Template(each.files, Style()).render(chat, None, {}, lambda: None) for each in (old, new, old)
+    ]
     assert rendered == ["old a", "new a", "old a"]
 
 

@@ -40,7 +40,9 @@ def sentencepiece_files():
 
 
 def encode_chat(text, messages):
-    prompt = Template(text.files, Style()).render(messages, None, {"add_generation_prompt": True})
+    prompt = Template(text.files, Style()).render(
+        messages, None, {"add_generation_prompt": True}, lambda: None
+    )
     return text.encode(prompt, 1000, "messages", add_special_tokens=False)
 
 
@@ -156,7 +158,7 @@ from common.tokenizer import TextFiles
 from loadbalancer.text.tokenizer import Text
 from loadbalancer.text.template import Style, Template
 text = Text(msgspec.json.decode(sys.stdin.buffer.read(), type=TextFiles))
-assert text.encode(Template(text.files, Style()).render({CHAT!r}, None, {{}}), 100, "messages")
+assert text.encode(Template(text.files, Style()).render({CHAT!r}, None, {{}}, lambda: None), 100, "messages")
 print([name for name in ("torch", "engine") if name in sys.modules])
 """
     published = msgspec.json.encode(text.files)

@@ -1,13 +1,13 @@
 """A chat's messages and tools, and the prompt that they make."""
 
 import json
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from loadbalancer.errors import ApiError
+from loadbalancer.errors import ApiError, unsupported
 from loadbalancer.http.generation.options import Body, Schema
+from loadbalancer.text.meter import Check
 from loadbalancer.text.template import Template
 
 MAX_MESSAGES = 1 << 16
@@ -104,31 +104,23 @@ class Conversation(Body):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def rendered(self, template: Template, check: Callable[[], None] | None = None) -> str:
-        """`check` is called regularly, and may raise to end the work."""
+    def rendered(self, template: Template, check: Check) -> str:
         for name in ("messages", "tools", "chat_template"):
             if self.chat_template_kwargs.get(name) is not None:
-                param = f"chat_template_kwargs.{name}"
-                raise ApiError(
-                    400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter"
-                )
+                raise unsupported(f"chat_template_kwargs.{name}")
         _check_arguments(self.messages or [])
-        if self.add_generation_prompt and self.continue_final_message:
+        if (continues := self.continue_final_message) and self.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt exclude each other. Set only one."
             raise ApiError(400, message, "continue_final_message")
-        variables = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return template.render(
-            [message.model_dump(exclude_none=True) for message in self.messages or ()],
-            [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
-            variables
-            | {
-                "add_generation_prompt": not self.continue_final_message
-                and self.add_generation_prompt is not False
-            }
-            | {"continue_final_message": self.continue_final_message}
-            | self.chat_template_kwargs,
-            check,
-        )
+        variables: dict[str, Any] = {
+            "add_generation_prompt": self.add_generation_prompt is not False and not continues,
+            "continue_final_message": continues,
+        }
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+        messages = [message.model_dump(exclude_none=True) for message in self.messages or ()]
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        return template.render(messages, tools or None, variables | self.chat_template_kwargs, check)
 
 
 def _check_arguments(messages: list[Message]) -> None:

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from common.messages import MAX_CHOICES
-from loadbalancer.errors import ApiError
+from loadbalancer.errors import ApiError, unsupported
 from loadbalancer.http.generation.decoding import decoded
 from loadbalancer.http.generation.lacking import LACKING, Lacking
 from loadbalancer.text.constraints import Constraint
@@ -62,7 +62,7 @@ class Body(BaseModel):
                     raise ApiError(400, f"{name:.100} has another value in nvext. Give it once.", "nvext")
         for name in sorted(given.keys() & cls.lacking.keys()):
             if given[name] not in cls.lacking[name]:
-                raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
+                raise unsupported(name)
         return given
 
     def forget(self, names: set[str]) -> None:

@@ -82,7 +82,7 @@ def test_text_is_cut_as_tokenizer_json_says_whatever_class_is_named(tmp_path, ta
     ours = Text(
         read_text_files(save(tmp_path, {"tokenizer_class": named}, {"tokenizer.json": source}, family))
     )
-    sample = "Hello big world. Steps:\n\n1. Mix 123 e\u0301\n"
+    sample = "Hello big world. Steps:\n\n1. Mix  123 e\u0301\n"
     assert (ids := ours.encode(sample, 99, "prompt")) == Tokenizer.from_str(source).encode(sample).ids
     assert ours.decode(ids) == sample
 

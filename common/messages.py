@@ -183,6 +183,11 @@ class Message(Struct, tag=True, array_like=True, frozen=True):
     pass
 
 
+class AboutAttempt(Message, frozen=True):
+    request: str
+    attempt: int
+
+
 class Describe(Message, frozen=True):
     """Asks for a Description."""
 
@@ -227,9 +232,7 @@ class DropPrompt(Message, frozen=True):
     name: str
 
 
-class Cancel(Message, frozen=True):
-    request: str
-    attempt: int
+class Cancel(AboutAttempt, frozen=True):
     head: str = ""  # the job that its choices were submitted as
 
 
@@ -237,11 +240,8 @@ class Flush(Message, frozen=True):
     """Empty the prefix cache, and cache nothing that has been computed so far."""
 
 
-class Migrate(Message, frozen=True):
+class Migrate(AboutAttempt, frozen=True):
     """Sample one more token of this stream, and then hold its KV for another worker."""
-
-    request: str
-    attempt: int
 
 
 class Become(Message, frozen=True):
@@ -267,14 +267,6 @@ class Status(Message, frozen=True):
     paths: dict[str, str] = {}  # what really carries its reads, by source
     failing: frozenset[str] = frozenset()  # sources that its pulls keep failing from, and that need a rest
 
-    @property
-    def draining(self) -> bool:
-        return self.draining_to is not None
-
-    @property
-    def becoming(self) -> RoleName | None:
-        return None if self.draining_to == "exit" else self.draining_to
-
 
 class CacheChanges(Message, frozen=True):
     """The short names of pages that its cache has gained and lost."""
@@ -292,19 +284,14 @@ class PromptsDropped(Message, frozen=True):
     """It took the load balancer for gone, and keeps none of its prompts."""
 
 
-class Admitted(Message, frozen=True):
+class Admitted(AboutAttempt, frozen=True):
     """The whole prompt has its pages. If it is to be handed off, its hold is open."""
 
-    request: str
-    attempt: int
     cached_tokens: int
 
 
-class Migrating(Message, frozen=True):
+class Migrating(AboutAttempt, frozen=True):
     """The answer to a Migrate: its hold is open, and the next token is this worker's last."""
-
-    request: str
-    attempt: int
 
 
 class Token(Struct, frozen=True, array_like=True):
@@ -317,11 +304,9 @@ class Token(Struct, frozen=True, array_like=True):
     score: Score | None = None
 
 
-class Scored(Message, frozen=True):
+class Scored(AboutAttempt, frozen=True):
     """Some tokens of a prompt. All come before its first token."""
 
-    request: str
-    attempt: int
     start: int
     scores: list[Score]
     others: list[str] = []  # its other choices, of which the load balancer may have withdrawn any
@@ -333,11 +318,9 @@ class Tokens(Message, frozen=True):
     tokens: list[Token]
 
 
-class Failed(Message, frozen=True):
+class Failed(AboutAttempt, frozen=True):
     """The worker has dropped this attempt. Only the load balancer starts another."""
 
-    request: str
-    attempt: int
     reason: str
     fault: Fault | None = None  # if it is the request's, so that another attempt would end alike
 

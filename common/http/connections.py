@@ -13,7 +13,7 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from common.http.limits import FairQueue, Roster
+from common.http.limits import FairQueue, Occupancy
 from common.http.parser import BadRequest, RequestParser
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ class Connections:
         self.server, self.loop = server, asyncio.get_running_loop()
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The last quarter of the files is for links, transfers, and a batch that has just been accepted.
-        self.roster: Roster[Connection] = Roster(min(MAX_CONNECTIONS, files * 3 // 4), MAX_HELD_BYTES)
+        self.occupancy: Occupancy[Connection] = Occupancy(
+            min(MAX_CONNECTIONS, files * 3 // 4), MAX_HELD_BYTES
+        )
         self._batch = min(ACCEPT_BATCH, files // 16)
         self.read_buffer = memoryview(bytearray(SLICE_BYTES))
         self._steps = FairQueue()
@@ -67,14 +69,14 @@ class Connections:
                 pass
             except OSError as error:
                 self._warn(f"cannot accept a connection ({error.strerror})")
-                if oldest := self.roster.oldest_closable():
+                if oldest := self.occupancy.oldest_closable():
                     oldest.give_way()
                 await asyncio.sleep(ACCEPT_RETRY_S)
             await asyncio.gather(*map(self._open, accepted))
 
     def enforce_limits(self) -> None:
-        while connection := self.roster.excess():
-            self._warn(f"at the limit of {self.roster.max_connections} connections or of their memory")
+        while connection := self.occupancy.excess():
+            self._warn(f"at the limit of {self.occupancy.max_connections} connections or of their memory")
             connection.give_way()
 
     def take_turn(self, tag: float, step: Callable[[float], float]) -> None:
@@ -148,7 +150,7 @@ class Connection(asyncio.BufferedProtocol):
             self._abort()
         else:
             self._drop_pipeline()
-            self._update_roster()
+            self._update_occupancy()
 
     @property
     def _idle(self) -> bool:
@@ -212,7 +214,7 @@ class Connection(asyncio.BufferedProtocol):
             self._take_turn()
             return
         self._steer_reading()
-        self._update_roster()
+        self._update_occupancy()
         self._shared.enforce_limits()
 
     def _take_turn(self) -> None:
@@ -235,7 +237,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _parse(self) -> None:
         if not self._http.held_bytes:
-            self._shared.roster.remove(self)  # its age counts from a request's first byte
+            self._shared.occupancy.remove(self)  # its age counts from a request's first byte
         try:
             self._http.feed(self._unparsed)
         except BadRequest as error:
@@ -253,14 +255,14 @@ class Connection(asyncio.BufferedProtocol):
             self._reading = True
             self._transport.resume_reading()
 
-    def _update_roster(self) -> None:
+    def _update_occupancy(self) -> None:
         closable = self._closable
         if closable:
             held = len(self._unparsed) + self._http.held_bytes
             held += self._reply_bytes + self._transport.get_write_buffer_size()
         else:
             held = 0 if self._http.cycle and self._http.cycle.more_body else len(self._unparsed)
-        self._shared.roster.update(self, closable, held if held > FREE_BYTES else 0)
+        self._shared.occupancy.update(self, closable, held if held > FREE_BYTES else 0)
 
     def _drop_pipeline(self) -> None:
         """The reply under way is finished first. HTTP has a client send again what was not answered."""
@@ -286,7 +288,7 @@ class Connection(asyncio.BufferedProtocol):
         self._ended = True
         self._unparsed.clear()
         self._http.disconnect()
-        self._shared.roster.remove(self)
+        self._shared.occupancy.remove(self)
         if self._progress_timer:
             self._progress_timer.cancel()
 

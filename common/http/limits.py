@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 Key = TypeVar("Key")
 
 
-class Roster(Generic[Key]):
+class Occupancy(Generic[Key]):
     """The open connections, and which of them has to give way at a limit."""
 
     def __init__(self, max_connections: int, max_bytes: int) -> None:

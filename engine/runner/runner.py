@@ -84,10 +84,6 @@ class Runner:
         return Chosen.joined([choose(logits[rows[part]], draws[part]) for part in _parts(len(rows))])
 
     @torch.inference_mode()
-    def logits(self, spans: list[Span]) -> Tensor:
-        return self._compute(spans, None)[0]
-
-    @torch.inference_mode()
     def forward(self, spans: list[Span], drawn: Tensor | None = None) -> Forward:
         """It is all that a rank other than the first does. `drawn` has the last step's tokens."""
         computed = self._compute(spans, drawn)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from common.messages import Description, FromWorker, Job, Peer
+from common.messages import Description, FromWorker, Job
 from engine.scheduler.sequence import Sequence, State
 from kvtransfer.holds import Expose, Reply
 from kvtransfer.pulls import Ask, Corrupted, Read
@@ -15,13 +15,9 @@ class Tell(NamedTuple):
     message: FromWorker | Description
 
 
-class Connect(NamedTuple):
-    """Asks and Reads will name this source, until its Disconnect."""
-
-    peer: Peer
-
-
 class Disconnect(NamedTuple):
+    """Close the link that an Ask to this source opened."""
+
     source: str
 
 
@@ -53,5 +49,4 @@ class Abort(NamedTuple):
     error: str
 
 
-Transfer = Connect | Disconnect | Ask | Reply | Read | Expose | Corrupted
-Action = Tell | Transfer | Entered | Compile | Retire | Abort
+Action = Tell | Ask | Reply | Read | Expose | Corrupted | Disconnect | Entered | Compile | Retire | Abort

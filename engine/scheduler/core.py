@@ -141,11 +141,11 @@ class Core:
         if sequence.state is State.COMPILING:
             life.actions.append(Compile(sequence))
         if isinstance(task, messages.Decode):
-            life.actions += life.sources.add(task.source)
+            life.sources.add(task.source)
             self.role.claim(sequence, task.source.id, now)
         elif task.fetch:
             sequence.patient_until += task.fetch.patience
-            life.actions += life.sources.add(task.fetch.source)
+            life.sources.add(task.fetch.source)
             life.fetches.plan(sequence, task.fetch.source.id)
             life.follow_pulls(life.fetches.begin(now))
 

@@ -10,20 +10,10 @@ from engine.scheduler.roster import Roster
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.sources import Sources
 from engine.scheduler.step import Samples
+from kvtransfer import pulls
 from kvtransfer.holds import HoldAction, HoldEnded, Holds
 from kvtransfer.protocol import Limits
-from kvtransfer.pulls import (
-    BAD_CHECKSUM,
-    Ask,
-    Cleared,
-    Commit,
-    Corrupted,
-    PrefixFetched,
-    PullAction,
-    PullFailed,
-    Pulls,
-    Quarantine,
-)
+from kvtransfer.pulls import BAD_CHECKSUM, Commit, PullAction, Pulls
 
 
 class Lifecycle:
@@ -113,20 +103,20 @@ class Lifecycle:
         commits = []
         for action in actions:
             match action:
-                case Commit():
+                case pulls.Commit():
                     commits.append(action)
-                case PullFailed(hold, reason):
+                case pulls.PullFailed(hold, reason):
                     self.fail(self.roster.sequences[hold], reason)
-                case PrefixFetched(hold, pages):
+                case pulls.PrefixFetched(hold, pages):
                     self.fetches.settle(hold, pages)
-                case Quarantine(pages):
+                case pulls.Quarantine(pages):
                     self.roster.pool.quarantine(pages)
-                case Cleared(pages):
+                case pulls.Cleared(pages):
                     self.roster.pool.clear(pages)
-                case Corrupted(_, pages):
+                case pulls.Corrupted(_, pages):
                     self.roster.counters.checksum_failures += pages
                     self.actions.append(action)
-                case Ask(source):
+                case pulls.Ask(source):
                     self.sources[source].sending = True
                     self.actions.append(action)
                 case _:

@@ -4,22 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from common.messages import Peer
-from engine.scheduler.actions import Connect, Disconnect
+from engine.scheduler.actions import Disconnect
 
 
 @dataclass(slots=True)
 class _Source:
+    peer: Peer
     sending: bool = False  # a message may not have left yet
     was_read: bool = False  # even in vain: the transport remembers which backends have failed
     broke: bool = False
 
 
 class Sources(dict[str, _Source]):
-    def add(self, peer: Peer) -> list[Connect]:
-        if peer.id in self:
-            return []
-        self[peer.id] = _Source()
-        return [Connect(peer)]
+    def add(self, peer: Peer) -> None:
+        self.setdefault(peer.id, _Source(peer))
 
     def prune(self, in_use: Callable[[str], bool]) -> list[Disconnect]:
         """Those that are gone or were never read. A mapping would keep a dead worker's pool alive."""

@@ -19,16 +19,7 @@ from engine.parallel.shard import Shard
 from engine.runner.loading import load
 from engine.worker import rank_messages
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import (
-    Bye,
-    Distrust,
-    Exposed,
-    Forget,
-    RankRead,
-    RankStep,
-    ToFollower,
-    Welcome,
-)
+from engine.worker.rank_messages import Bye, Notice, RankRead, RankStep, Ready, ToFollower, Welcome
 from engine.worker.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -103,11 +94,7 @@ class Follower:
         meeting = Meeting.of(self._settings, self._shard.rank, self._host, welcome.store_port)
         loaded = await asyncio.wrap_future(self._step_thread.submit(load, self._settings, meeting))
         self._runner, self._mover = loaded.runner, Mover(self._settings, self._shard, loaded, self._host)
-        link.send(
-            rank_messages.Ready(
-                self._mover.transport.endpoint, self._mover.transport.networks, loaded.arithmetic
-            )
-        )
+        link.send(Ready(self._mover.transport.endpoint, self._mover.transport.networks, loaded.arithmetic))
         self._routes.is_ready = lambda: True
 
     async def _obey(self, link: Link) -> Bye:
@@ -117,14 +104,10 @@ class Follower:
                     self._tasks.start(self._step(message))
                 case RankRead():
                     self._tasks.start(self._read(link, message))
-                case Forget(endpoints):
-                    self._mover.forget(endpoints)
-                case Distrust(endpoints):
-                    self._mover.distrust(endpoints)
-                case Exposed(pages, change):
-                    self._mover.expose(pages, change)
                 case Bye():
                     return message
+                case _ if isinstance(message, Notice):
+                    self._mover.note(message)
 
     async def _step(self, step: RankStep) -> None:
         await asyncio.wrap_future(self._step_thread.submit(self._runner.forward, step.unpack()))

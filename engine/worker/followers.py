@@ -11,20 +11,8 @@ from common.links import Listener
 from common.settings import WorkerSettings
 from common.tasks import race
 from engine.parallel.group import Meeting
-from engine.worker.rank_messages import (
-    ASSEMBLE_S,
-    FROZEN_AFTER_S,
-    Bye,
-    Drain,
-    Hello,
-    Probe,
-    RankRead,
-    RankReadEnded,
-    Ready,
-    ToFollower,
-    ToLeader,
-    Welcome,
-)
+from engine.worker import rank_messages
+from engine.worker.rank_messages import ASSEMBLE_S, Bye, Hello, RankRead, RankReadEnded, Ready, ToFollower
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +33,8 @@ def check_alike(arithmetic: str, others: list[Ready]) -> None:
 class Followers:
     def __init__(self, settings: WorkerSettings, listener: socket.socket | None) -> None:
         self._settings, self.count = settings, settings.tp - 1
-        self._listener = listener and Listener(listener, ToLeader, settings.cluster_secret, FROZEN_AFTER_S)
+        secret, frozen_after = settings.cluster_secret, rank_messages.FROZEN_AFTER_S
+        self._listener = listener and Listener(listener, rank_messages.ToLeader, secret, frozen_after)
         self._ranks: dict[bytes, int] = {}  # by link
         self._hellos: asyncio.Queue[tuple[bytes, Hello]] = asyncio.Queue()
         self._ready: asyncio.Queue[tuple[int, Ready]] = asyncio.Queue()
@@ -75,7 +64,7 @@ class Followers:
         store = network.listen(
             self._settings.host if self._settings.nnodes > 1 else network.LOOPBACK, 0, "--host"
         )
-        self.tell(Welcome(network.port_of(store)))
+        self.tell(rank_messages.Welcome(network.port_of(store)))
         return Meeting.of(self._settings, 0, host, network.port_of(store), store)
 
     async def ready(self) -> list[Ready]:
@@ -112,7 +101,7 @@ class Followers:
         if taken:
             raise UserError(f"two processes are rank {hello.rank}. Give each node its own --node-rank.")
 
-    def _deliver(self, link: bytes, message: ToLeader) -> None:
+    def _deliver(self, link: bytes, message: rank_messages.ToLeader) -> None:
         match message:
             case Hello() if not self._met:
                 self._hellos.put_nowait((link, message))
@@ -122,7 +111,7 @@ class Followers:
                 self._ready.put_nowait((self._ranks[link], message))
             case RankReadEnded():
                 self._reads[message.id].put_nowait((self._ranks[link], message))
-            case Drain():
+            case rank_messages.Drain():
                 signal.raise_signal(signal.SIGTERM)
 
     async def _probe(self) -> None:
@@ -133,7 +122,7 @@ class Followers:
     def _drop_the_dead(self) -> None:
         """Until the ranks have met, a node may restart and join again."""
         for link in list(self._ranks):
-            if self._listener and not self._listener.send(link, Probe()):
+            if self._listener and not self._listener.send(link, rank_messages.Probe()):
                 rank = self._ranks.pop(link)
                 if self._met:
                     raise UserError(

@@ -85,7 +85,7 @@ class Leader:
             core,
             Ranks(loaded.runner, step_thread, mover, followers, Grammars(loaded.text)),
             Listener(self._control, Incoming, settings.cluster_secret),
-            Telemetry(core, info.peer.id, info.paths, self._metrics, self._tracer),
+            Telemetry(core, self._metrics, self._tracer),
         )
         self._routes.publish(
             Greeting(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text

@@ -21,16 +21,7 @@ from common.settings import WorkerSettings
 from common.tasks import Background, race
 from common.telemetry.timeline import trace
 from engine.runner.runner import Runner
-from engine.scheduler.actions import (
-    Abort,
-    Action,
-    Compile,
-    Connect,
-    Disconnect,
-    Entered,
-    Retire,
-    Tell,
-)
+from engine.scheduler.actions import Abort, Action, Compile, Disconnect, Entered, Retire, Tell
 from engine.scheduler.core import TICK_S, Core, Incoming
 from engine.scheduler.cost_fit import CostFit, shape_of
 from engine.scheduler.sequence import Sequence, State
@@ -181,19 +172,16 @@ class Shell:
                 self._telemetry.entered(action)
             case Reply(link, reply):
                 self._control.send(link, reply)
-            case Ask():
+            case Ask(source, asked):
                 try:
-                    self._sources.ask(action)
+                    self._sources.send(self._core.life.sources[source].peer, asked)
                 except ConnectionError as error:
                     self._core.ask_failed(action, str(error), monotonic())
                     self._changed.set()
             case Read():
                 self._tasks.start(self._read(action))
             case Expose(pages, change):
-                self._ranks.mover.expose(pages, change)
-                self._ranks.followers.tell(Exposed(pages, change))
-            case Connect(peer):
-                self._sources.connect(peer)
+                self._sources.tell_ranks(Exposed(pages, change))
             case Disconnect(source):
                 self._sources.disconnect(source)
             case Corrupted():

@@ -9,7 +9,7 @@ from engine.kernels.choose import choose_kernels
 from engine.parallel.shard import Shard, divides_kv
 from engine.runner.checksums import Checker
 from engine.runner.loading import Loaded
-from engine.worker.rank_messages import Carried, RankRead, RankReadEnded
+from engine.worker.rank_messages import Carried, Exposed, Forget, Notice, RankRead, RankReadEnded
 from engine.worker.transports import open_transport
 from kvtransfer import Piece, TransferError, pieces
 from kvtransfer.backend import Range
@@ -41,19 +41,16 @@ class Mover:
         failed = any(each.error for each in reads)
         return RankReadEnded(read.id, reads, [] if failed else await self._checker.parts(read.local))
 
-    def forget(self, endpoints: list[bytes]) -> None:
-        for endpoint in endpoints:
-            self.transport.forget(endpoint)
-
-    def distrust(self, endpoints: list[bytes]) -> None:
-        for endpoint in endpoints:
-            self.transport.report_corrupt(endpoint)
-
-    def expose(self, pages: list[int], change: int) -> None:
-        with self._changed:
-            for page in pages:
-                self._holds[page] += change
-            self._changed.notify_all()
+    def note(self, notice: Notice) -> None:
+        if isinstance(notice, Exposed):
+            with self._changed:
+                for page in notice.pages:
+                    self._holds[page] += notice.change
+                self._changed.notify_all()
+        else:
+            act = self.transport.forget if isinstance(notice, Forget) else self.transport.report_corrupt
+            for endpoint in notice.endpoints:
+                act(endpoint)
 
     async def _read_heads(self, read: RankRead, run: HeadRun) -> Carried:
         theirs, ours = self._layout.per_rank(len(read.endpoints)).page_bytes, self._page_bytes

@@ -108,5 +108,6 @@ class Bye(Message, frozen=True):
     error: str | None = None
 
 
-ToFollower = Welcome | Probe | RankStep | RankRead | Forget | Distrust | Exposed | Bye
+Notice = Forget | Distrust | Exposed  # for every rank's transport
+ToFollower = Welcome | Probe | RankStep | RankRead | Notice | Bye
 ToLeader = Hello | Ready | RankReadEnded | Drain

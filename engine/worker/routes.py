@@ -35,26 +35,19 @@ class Routes:
             return JSONResponse({"status": "ready"}) if self.is_ready() else _not_ready()
 
         @self.app.get("/info")
-        async def greeting(http: Request) -> Response:
-            return await self._once_loaded("greeting", http)
-
         @self.app.get("/tokenizer")
-        async def tokenizer(http: Request) -> Response:
-            return await self._once_loaded("text", http)
+        async def published(http: Request) -> Response:
+            if self._key and not bears(http, self._key):
+                refusal = {"status": "only for load balancers with this worker's --cluster-secret"}
+                return JSONResponse(refusal, 401)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._loaded.wait(), LONG_POLL_S)
+                return Response(self._published[http.scope["path"]], media_type="application/json")
+            return _not_ready()
 
     def publish(self, greeting: Greeting, text: TextFiles) -> None:
-        self._published = {"greeting": msgspec.json.encode(greeting), "text": msgspec.json.encode(text)}
+        self._published = {"/info": msgspec.json.encode(greeting), "/tokenizer": msgspec.json.encode(text)}
         self._loaded.set()
-
-    async def _once_loaded(self, name: str, http: Request) -> Response:
-        if self._key and not bears(http, self._key):
-            return JSONResponse(
-                {"status": "only for load balancers with this worker's --cluster-secret"}, 401
-            )
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._loaded.wait(), LONG_POLL_S)
-            return Response(self._published[name], media_type="application/json")
-        return _not_ready()
 
 
 def _not_ready() -> Response:

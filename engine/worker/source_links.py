@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from common.links import Link
 from common.messages import Peer
@@ -11,18 +11,17 @@ from common.tasks import Background
 from engine.runner.checksums import join
 from engine.worker.followers import Followers
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Carried, Distrust, Forget, RankRead
-from kvtransfer.protocol import ToReceiver
-from kvtransfer.pulls import Ask, Corrupted, Read
+from engine.worker.rank_messages import Carried, Distrust, Forget, Notice, RankRead
+from kvtransfer.protocol import ToReceiver, ToSource
+from kvtransfer.pulls import Corrupted, Read
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Source:
-    peer: Peer
-    link: Link | None = None  # until the first message
-    tasks: tuple[asyncio.Task[None], ...] = ()
+class _Source(NamedTuple):
+    link: Link
+    endpoints: list[bytes]
+    tasks: list[asyncio.Task[None]]
 
 
 class SourceLinks:
@@ -35,22 +34,21 @@ class SourceLinks:
         self._sources: dict[str, _Source] = {}
         self.paths: dict[str, str] = {}
 
-    def connect(self, peer: Peer) -> None:
-        self._sources[peer.id] = _Source(peer)
+    def send(self, peer: Peer, message: ToSource) -> None:
+        """Raises ConnectionError if no link to it can be opened."""
+        if peer.id not in self._sources:
+            link = Link(peer.control, ToReceiver, self._secret)
+            tasks = map(self._tasks.start, (link.serve(self._deliver), self._watch(peer.id, link)))
+            self._sources[peer.id] = _Source(link, peer.transports, list(tasks))
+        self._sources[peer.id].link.send(message)
 
-    def ask(self, ask: Ask) -> None:
-        """Raises ConnectionError if the source's address is of no use."""
-        source = self._sources[ask.source]
-        if source.link is None:
-            link = source.link = Link(source.peer.control, ToReceiver, self._secret)
-            source.tasks = (
-                *map(self._tasks.start, (link.serve(self._deliver), self._watch(ask.source, link))),
-            )
-        source.link.send(ask.message)
+    def tell_ranks(self, notice: Notice) -> None:
+        self._mover.note(notice)
+        self._followers.tell(notice)
 
     async def read(self, read: Read) -> tuple[list[Carried], list[list[int]] | str]:
         """Returns once the read has ended on every rank, with an error or the checksums of what landed."""
-        order = RankRead(read.id, self._sources[read.source].peer.transports, read.remote, read.local)
+        order = RankRead(read.id, self._sources[read.source].endpoints, read.remote, read.local)
         theirs, ours = await asyncio.gather(self._followers.read(order), self._mover.read(order))
         reads = [each for rank in (ours, *theirs) for each in rank.reads]
         if error := next((each.error for each in reads if each.error), None):
@@ -62,9 +60,7 @@ class SourceLinks:
         return reads, join([rank.checksums for rank in (ours, *theirs)], self._mover.kv_heads)
 
     def corrupted(self, news: Corrupted) -> None:
-        endpoints = self._sources[news.source].peer.transports
-        self._mover.distrust(endpoints)
-        self._followers.tell(Distrust(endpoints))
+        self.tell_ranks(Distrust(self._sources[news.source].endpoints))
         log.error(
             "KV from %s over %s failed its checksum in %d pages, so it is computed again. "
             "If this repeats, check the cards, drivers and memory of both machines.",
@@ -72,14 +68,12 @@ class SourceLinks:
         )  # fmt: skip
 
     def disconnect(self, name: str) -> None:
-        source = self._sources.pop(name)
-        self.paths.pop(name, None)
-        for task in source.tasks:
-            task.cancel()
-        if source.link:
+        if source := self._sources.pop(name, None):
+            self.paths.pop(name, None)
+            for task in source.tasks:
+                task.cancel()
             source.link.close()
-        self._mover.forget(source.peer.transports)
-        self._followers.tell(Forget(source.peer.transports))
+            self.tell_ranks(Forget(source.endpoints))
 
     async def _watch(self, name: str, link: Link) -> None:
         await link.broken()

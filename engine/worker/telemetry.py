@@ -50,9 +50,9 @@ class _Open(NamedTuple):
 
 
 class Telemetry:
-    def __init__(self, core: Core, worker: str, paths: list[str], metrics: Metrics, tracer: Tracer) -> None:
-        self._core, self._worker, self._tracer = core, worker, tracer
-        self._metrics = metrics
+    def __init__(self, core: Core, metrics: Metrics, tracer: Tracer) -> None:
+        self._core, self._metrics, self._tracer = core, metrics, tracer
+        self._worker, paths = core.life.info.peer.id, core.life.info.paths
         self._open: dict[str, _Open] = {}
         self._phases = {name: metrics.seconds(f"{name}_seconds", meaning) for name, meaning in PHASES.items()}
         self.steps = metrics.seconds("step_seconds", "One step of the model, for its whole batch.")

@@ -17,7 +17,7 @@ from common.fingerprint import TextFingerprint
 from common.messages import FinishReason, FromWorker, Job, RoleName, Score, Scored, Status, Token, ToWorker
 from common.settings import BalancerSettings
 from loadbalancer.dispatch.flights import Attempt, Flight, ReplyState, SharedPrompt, WeightsChanged
-from loadbalancer.dispatch.states import Decoding, HandingOff, MigrationAsked, Prefilling, Stranded, Unrouted
+from loadbalancer.dispatch.states import Decoding, HandingOff, MigrationAsked, Stranded, Submitted, Unrouted
 from loadbalancer.errors import ApiError, unavailable
 from loadbalancer.routing.auto_balance import AutoBalance, check_change
 from loadbalancer.routing.choice import Route
@@ -139,8 +139,8 @@ class Dispatcher:
     def ping(self, worker: Worker) -> None:
         # Its load is no guide: a source that left before its receiver's first token would look lost.
         # A prefill worker that only changes its role takes its holds along.
-        owed = worker.queued if worker.status.becoming == "decode" else worker.requests
-        done_with = worker.info.role if worker.status.draining and not owed else None
+        owed = worker.queued if worker.status.draining_to == "decode" else worker.requests
+        done_with = worker.info.role if worker.status.draining_to and not owed else None
         worker.unanswered += 1
         indexes, candidate = self.router.policy.uses_cache, self._balance.name if self._balance else ""
         pace = messages.Pace(PAUSE_SHARE * self.router.targets.itl, worker.costs)
@@ -218,19 +218,18 @@ class Dispatcher:
                 choices = filter(None, (self._current(each, attempt) for each in (request, *others)))
                 if live := [each.job.id for each in choices if self._may_deliver(each)]:
                     self._actions.append(Scored(live[0], attempt, start, scores, live[1:]))
-            case messages.Admitted() | messages.Migrating() | messages.Failed():
-                if flight := self._current(message.request, message.attempt):
-                    self._advance(flight, worker, message)
+            case messages.AboutAttempt(request, attempt) if flight := self._current(request, attempt):
+                self._advance(flight, worker, message)
 
     def _advance(self, flight: Flight, worker: Worker, message: FromWorker) -> None:
         match message:
             case messages.Admitted(cached_tokens=cached_tokens):
-                if isinstance(state := flight.state, Prefilling) and state.decode:
+                if isinstance(state := flight.state, Submitted) and state.decode:
                     # Only now, so that decode never waits for a hold that does not exist yet.
                     self._hand_off(flight, state.source, state.decode)
                 if flight.cached_tokens is None:  # later, it would find its own pages
                     flight.cached_tokens = cached_tokens
-            case messages.Migrating():
+            case messages.Migrating() if isinstance(flight.state, Decoding | MigrationAsked):
                 self._migrate(flight, worker)
             case messages.Failed(reason=reason, fault=str(fault)):
                 self._give_up(flight, ApiError(400, f"{reason}. Make it simpler.", code=fault))
@@ -241,7 +240,7 @@ class Dispatcher:
     def _observe(self, worker: Worker, status: Status) -> None:
         changed = status.role != worker.info.role
         self.router.observe(worker, status)
-        if changed or status.draining:
+        if changed or status.draining_to:
             worker.asked_to_become = None
         if changed:
             self._relaunch_stranded()
@@ -292,7 +291,7 @@ class Dispatcher:
         for flight in flights:
             number, position = flight.attempt.number, len(flight.output)
             flight.attempt = Attempt(number, worker.fingerprint, position, choices, route.duplicate)
-            flight.enter(Prefilling(worker, route.decode) if route.prefill else Decoding(worker))
+            flight.enter(Submitted(worker, route.decode) if route.prefill else Decoding(worker))
             if route.prefill and flight is not head:
                 flight.set_load(worker, 0)  # the prompt is prefilled once
         worker.expect_prefill(head.job.id, PendingPrefill(estimate.seconds, head.names(worker.fingerprint)))
@@ -337,7 +336,7 @@ class Dispatcher:
             if token.finish:
                 self.cancel(request)
                 return
-        if worker.status.draining and isinstance(flight.state, Decoding) and worker is flight.state.decode:
+        if worker.status.draining_to and isinstance(flight.state, Decoding) and worker is flight.state.decode:
             self._ask_to_migrate(flight, worker)
 
     def _retry(self, flight: Flight, reason: str, *, alone: bool = False, counts: bool = True) -> None:

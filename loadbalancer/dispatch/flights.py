@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import astuple, replace
 
 from common.messages import Job, Submit, Task, Token, WorkerInfo
-from loadbalancer.dispatch.states import TRANSITIONS, Decoding, HandingOff, Prefilling, State, Unrouted
+from loadbalancer.dispatch.states import TRANSITIONS, Decoding, HandingOff, State, Submitted, Unrouted
 from loadbalancer.errors import ApiError
 from loadbalancer.routing.choice import Duplicate
 from loadbalancer.routing.fleet import Worker
@@ -103,9 +103,9 @@ class Flight:
         self.output.append(token.id)
         if state.decode:
             self.set_load(state.decode, len(self.job.prompt) + len(self.output))
-        if type(state) is not Decoding and isinstance(state, Prefilling | HandingOff):
+        if type(state) is not Decoding and isinstance(state, Submitted | HandingOff):
             self.set_load(state.source, 0)
-            if state.decode and token.position > self.attempt.first_position:
+            if isinstance(state, HandingOff) and token.position > self.attempt.first_position:
                 self.enter(Decoding(state.decode))
 
     def submit(self, worker: Worker, task: Task) -> Submit:

@@ -19,7 +19,9 @@ class Stranded(Unrouted):
     deadline: float | None = None  # the next tick sets it
 
 
-class Prefilling(Struct):
+class Submitted(Struct):
+    """To a prefill worker, which has not admitted it yet."""
+
     source: Worker
     decode: Worker | None  # it is chosen, but has been sent nothing. None if one token is all that is wanted
 
@@ -40,12 +42,12 @@ class MigrationAsked(Struct):
     target: Worker
 
 
-State = Unrouted | Prefilling | HandingOff | Decoding | MigrationAsked
+State = Unrouted | Submitted | HandingOff | Decoding | MigrationAsked
 
 TRANSITIONS: dict[type[State], set[type[State]]] = {
-    Unrouted: {Prefilling, Decoding, Stranded, Unrouted},
-    Stranded: {Prefilling, Decoding, Unrouted},
-    Prefilling: {HandingOff, Unrouted},
+    Unrouted: {Submitted, Decoding, Stranded, Unrouted},
+    Stranded: {Submitted, Decoding, Unrouted},
+    Submitted: {HandingOff, Unrouted},
     HandingOff: {Decoding, Unrouted},
     Decoding: {MigrationAsked, HandingOff, Unrouted},  # a Migrate's answer may come after its target is lost
     MigrationAsked: {HandingOff, Decoding, Unrouted},

@@ -71,12 +71,12 @@ class Exchange(Response):
     async def _answer(self, visit: Visit, outbox: Outbox) -> None:
         self._account.arrived_whole = True
         try:
-            await self._attempt(visit, outbox)
+            await self._serve_once(visit, outbox)
         except WeightsChanged:  # the new weights may have another tokenizer or template
             self._finish()
-            await self._attempt(visit, outbox)
+            await self._serve_once(visit, outbox)
 
-    async def _attempt(self, visit: Visit, outbox: Outbox) -> None:
+    async def _serve_once(self, visit: Visit, outbox: Outbox) -> None:
         async with visit.parsed(lambda body: self._route.dialect(body, self._name)) as dialect:
             served = self._frontend.served(dialect.model, visit.budget)
             namer = self._frontend.cluster.dispatcher.page_namer(served.fingerprint)

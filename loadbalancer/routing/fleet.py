@@ -53,11 +53,12 @@ class Worker:
 
     @property
     def state(self) -> str:
-        return "draining" if self.status.draining else "ready"
+        return "draining" if self.status.draining_to else "ready"
 
     @property
     def becoming(self) -> RoleName | None:
-        return self.asked_to_become or self.status.becoming
+        goal = self.asked_to_become or self.status.draining_to
+        return None if goal == "exit" else goal
 
     @property
     def has_room(self) -> bool:

@@ -47,7 +47,7 @@ class Router:
         self._latest_costs.pop(worker.fingerprint, None)
 
     def observe(self, worker: Worker, status: Status) -> None:
-        if (status.role, status.draining) != (worker.info.role, worker.status.draining):
+        if (status.role, status.draining_to) != (worker.info.role, worker.status.draining_to):
             worker.info = replace(worker.info, role=status.role)
             self._fleets.clear()
         worker.status, worker.unreported = status, []
@@ -61,7 +61,7 @@ class Router:
                 for worker in self.workers.values()
                 if worker.info.role == role
                 and fingerprint in (None, worker.fingerprint)
-                and worker.status.draining == draining
+                and bool(worker.status.draining_to) == draining
                 and not self.is_impostor(worker)
             )
         return self._fleets[key]

@@ -1,27 +1,27 @@
 """Who gives way, and whose turn it is."""
 
-from common.http.limits import FairQueue, Roster
+from common.http.limits import FairQueue, Occupancy
 
 
 def test_the_oldest_closable_connection_gives_way_and_more_bytes_do_not_make_it_younger():
-    roster = Roster(max_connections=3, max_bytes=100)
+    occupancy = Occupancy(max_connections=3, max_bytes=100)
     for name in "abc":
-        roster.update(name, closable=name != "a", held=0)
-    roster.update("b", closable=True, held=1)
-    assert roster.excess() is None
-    roster.update("d", closable=True, held=0)
-    assert roster.excess() == "b"
-    roster.remove("b")
-    assert roster.excess() is None
+        occupancy.update(name, closable=name != "a", held=0)
+    occupancy.update("b", closable=True, held=1)
+    assert occupancy.excess() is None
+    occupancy.update("d", closable=True, held=0)
+    assert occupancy.excess() == "b"
+    occupancy.remove("b")
+    assert occupancy.excess() is None
 
 
 def test_memory_is_taken_from_the_oldest_that_holds_some_and_one_alone_may_hold_any():
-    roster = Roster(max_connections=9, max_bytes=100)
-    roster.update("idle", closable=True, held=0)
-    roster.update("huge", closable=True, held=1000)
-    assert roster.excess() is None
-    roster.update("new", closable=True, held=30)
-    assert roster.excess() == "huge"
+    occupancy = Occupancy(max_connections=9, max_bytes=100)
+    occupancy.update("idle", closable=True, held=0)
+    occupancy.update("huge", closable=True, held=1000)
+    assert occupancy.excess() is None
+    occupancy.update("new", closable=True, held=30)
+    assert occupancy.excess() == "huge"
 
 
 def test_a_newcomer_passes_busy_connections_which_share_the_rest_evenly():

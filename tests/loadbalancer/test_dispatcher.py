@@ -201,7 +201,7 @@ def test_a_drain_at_any_moment_costs_no_retry_and_brings_no_new_work(leaver):
         request = world.submit(range(20), 30)
         world.move(events)
         world[leaver].drain()
-        world.run(until=lambda world=world: world.dispatcher.router.workers[leaver].status.draining)
+        world.run(until=lambda world=world: world.dispatcher.router.workers[leaver].status.draining_to)
         late = world.submit(range(30, 40), 5)
         assert late.job.id not in world.dispatcher.router.workers[leaver].queued
         world.settle()

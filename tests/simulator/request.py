@@ -84,7 +84,7 @@ class Request:
 
         def fits(role, tokens):
             ours = (each for each in router.workers.values() if each.fingerprint == DIGEST)
-            ready = (each.info for each in ours if not each.status.draining)
+            ready = (each.info for each in ours if not each.status.draining_to)
             return any(info.role == role and info.max_tokens >= tokens for info in ready)
 
         needs_prefill = router.disaggregate == "always" and not self.output

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from common.messages import CacheChanges, Flush, Peer, Status
-from engine.scheduler.actions import Compile, Connect, Disconnect, Entered, Retire
+from engine.scheduler.actions import Compile, Disconnect, Entered, Retire
 from engine.scheduler.core import TICK_S
 from engine.scheduler.sequence import State
 from kvbaton.sim.worker import VirtualWorker, describe
@@ -43,7 +43,7 @@ class Node(Process, VirtualWorker):
         self.broken_paths = {}  # by source: what goes wrong with every read from it
         self._drawn = []  # the last step's samples
         self._flushed = 0.0  # when the last flush that it has heard of was asked for
-        self._links, self._addresses, self._source_ends = {}, {}, {}
+        self._links, self._source_ends = {}, {}
         self._traced = set()  # the sequences that telemetry has a span open for
         self._unchecked = False
         self.after(self.clock.rng.uniform(0, TICK_S), self.tick)
@@ -194,7 +194,7 @@ class Node(Process, VirtualWorker):
             self.after(0, self._ask_failed, ask)
             return
         if not (end and end.open):
-            if not (listener := self.world[self._addresses[ask.source]]).alive:
+            if not (listener := self.world[self.core.life.sources[ask.source].peer.control]).alive:
                 return
             end = self._source_ends[ask.source] = self.connect(listener)
         end.send(ask.message)
@@ -221,10 +221,7 @@ class Node(Process, VirtualWorker):
                 self._unchecked = True
             case Expose(pages, change):
                 self.memory.expose(pages, change)
-            case Connect(peer):
-                self._addresses[peer.id] = peer.control
             case Disconnect(source):
-                del self._addresses[source]
                 if end := self._source_ends.pop(source, None):
                     end.close()
             case Corrupted(source):

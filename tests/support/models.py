@@ -150,7 +150,7 @@ def make_runner(
 def in_chunks(runner, tokens, ends, pages=(9, 3, 20, 7, 1, 0)):
     """The logits at the end of each chunk."""
     edges = zip([0, *ends[:-1]], ends, strict=True)
-    return torch.cat([runner.logits([span(tokens, *each, pages)]).cpu() for each in edges])
+    return torch.cat([runner.forward([span(tokens, *each, pages)]).logits.cpu() for each in edges])
 
 
 def span(tokens, start, end, pages, draw=GREEDY, hand_off=False):

@@ -108,7 +108,7 @@ def test_cpu_logits_have_the_same_bits_in_any_chunks_and_company(saved, kernels,
     assert torch.equal(whole[0], in_chunks(runner, TOKENS, [7, 65, 90])[-1])
     assert torch.equal(whole[0], in_chunks(runner, TOKENS, [*range(1, 19), *range(62, 67), 89, 90])[-1])
     company = [span(TOKENS[::-1], 0, 20, [30, 31]), span(TOKENS, 89, 90, PAGES), span([5], 0, 1, [32])]
-    assert torch.equal(whole[0], runner.logits(company)[1])
+    assert torch.equal(whole[0], runner.forward(company).logits[1])
 
 
 def test_only_spans_with_a_draw_are_sampled(tiny):

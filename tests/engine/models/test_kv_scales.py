@@ -25,7 +25,7 @@ def loaded(folder, **options):
 
 def first_layer(worker, tokens):
     """[kv head][k|v][token][dim], as the cache holds them."""
-    worker.runner.logits([span(tokens, 0, 16, [0])])
+    worker.runner.forward([span(tokens, 0, 16, [0])])
     return worker.runner.pool[0, :, 0].float()
 
 

@@ -33,12 +33,12 @@ def test_padded_steps_give_transformers_logits_and_touch_no_other_page(tiny, dev
     pages = [[3 * index + 1, 3 * index + 2, 3 * index + 3] for index in range(5)]
     done = [15, 1, 31, 40, 7]
     prefiller = Runner(make_runner(tiny, "torch", device=device).model, eager.pool)
-    prefiller.logits([span(texts[index], 0, done[index], pages[index]) for index in range(5)])
+    prefiller.forward([span(texts[index], 0, done[index], pages[index]) for index in range(5)])
 
     for batch in ([0, 1, 2, 3, 4], [4, 2, 0], [3]):
         step = [span(texts[index], done[index], done[index] + 1, pages[index]) for index in batch]
         assert graphs.covers(step)
-        for index, logits in zip(batch, runner.logits(step), strict=True):
+        for index, logits in zip(batch, runner.forward(step).logits, strict=True):
             done[index] += 1
             expected = oracle_logits(tiny, texts[index][: done[index]])[-1]
             torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=0)
@@ -55,8 +55,8 @@ def test_experts_latents_and_fp8_weights_run_in_a_padded_step(tmp_path, device):
     record = CudaRecorder() if device == "cuda" else lambda launch: launch
     runner = Runner(eager.model, eager.pool, DecodeGraphs(eager.model, eager.pool, 4, 16, record))
     texts = [[5, 6, 7], [8, 9, 10], [11, 12, 13]]
-    runner.logits([span(text, 0, 2, [page]) for page, text in enumerate(texts, 1)])
-    ours = runner.logits([span(text, 2, 3, [page]) for page, text in enumerate(texts, 1)])
+    runner.forward([span(text, 0, 2, [page]) for page, text in enumerate(texts, 1)])
+    ours = runner.forward([span(text, 2, 3, [page]) for page, text in enumerate(texts, 1)]).logits
     expected = torch.cat([oracle_logits(source, text, 1) for text in texts])
     torch.testing.assert_close(ours.cpu(), expected, atol=1e-3, rtol=0)
     assert runner.pool[0].float().isnan().all()
@@ -71,7 +71,9 @@ def test_the_deterministic_set_gives_the_same_bits_in_any_chunks_and_company(tmp
     [whole] = in_chunks(runner, tokens, [24], range(2))
     torch.testing.assert_close(whole, oracle_logits(folder, tokens)[-1], atol=0.3, rtol=0)
     assert torch.equal(whole, in_chunks(runner, tokens, [21, 24], range(2))[-1])
-    assert torch.equal(whole, runner.logits([span([3], 0, 1, [9]), span(tokens, 23, 24, range(2))])[1].cpu())
+    assert torch.equal(
+        whole, runner.forward([span([3], 0, 1, [9]), span(tokens, 23, 24, range(2))]).logits[1].cpu()
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)

@@ -212,7 +212,7 @@ def test_the_fingerprint_follows_contents_and_not_paths(tiny, folder):
 def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(folder):
     (folder / "model.safetensors").unlink()
     first, second = (
-        loaded(folder, load_format="dummy").runner.logits([span([1, 2], 0, 2, [0])]) for _ in range(2)
+        loaded(folder, load_format="dummy").runner.forward([span([1, 2], 0, 2, [0])]).logits for _ in range(2)
     )
     assert torch.equal(first, second)
     assert 0.5 < first.std() < 2

@@ -30,7 +30,7 @@ test-combinations: $(VENV)/.tools
 test-gpu: $(if $(wildcard $(VENV)/.installed),$(VENV)/.tools)
 	@$(GPU_PYTHON) tests/support/gpu_ready.py
 	HF_HUB_OFFLINE=1 $(HERE) timeout --signal INT --kill-after 15 450 \
-		$(GPU_PYTHON) -m pytest -m gpu tests/engine tests/cluster/test_dummy_pair.py tests/kvtransfer \
+		$(GPU_PYTHON) -m pytest -m gpu tests/engine tests/cluster/test_pair.py tests/kvtransfer \
 		tests/kvbaton/test_bench_transfer.py $(ARGS)
 
 test-rdma: $(VENV)/.tools

@@ -14,9 +14,10 @@ import msgspec
 from kvtransfer.backend import Backend, Connection, Piece, ReadInDoubt, Refused, TransferError, Unavailable
 from kvtransfer.doubts import Doubts
 from kvtransfer.endpoint import Endpoint
-from kvtransfer.health import STRIKES, Health
+from kvtransfer.health import Health
 
 log = logging.getLogger(__name__)
+TRIES = 5  # on one backend. Mooncake pools four TCP connections, and a try may find only one of them dead.
 
 
 @dataclass(eq=False)
@@ -108,13 +109,13 @@ class Peer:
         """
         deadline, tries = time.monotonic() + self._timeout, Counter[int]()
         failures: dict[str, Exception] = {}
-        while route := self._choose([rank for rank, count in tries.items() if count >= STRIKES]):
+        while route := self._choose([rank for rank, count in tries.items() if count >= TRIES]):
             began = time.monotonic()
             try:
                 lease = self._connect(route)
             except (TransferError, msgspec.DecodeError) as error:
                 self._failed(route, began, error, grave=True)
-                failures[route.backend.path], tries[route.rank] = error, STRIKES
+                failures[route.backend.path], tries[route.rank] = error, TRIES
                 continue
             try:
                 lease.connection.read(pieces)

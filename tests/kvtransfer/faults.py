@@ -40,10 +40,10 @@ class Clock:
 
 
 class Faults:
-    """While `failing`, each read on that real backend fails half way."""
+    """While `failing`, each read on that real backend fails half way, until `most` have."""
 
-    def __init__(self, monkeypatch, name):
-        self.failing, self.failed = False, 0
+    def __init__(self, monkeypatch, name, most=None):
+        self.failing, self.failed, self._most = False, 0, most
         factory = registry._factory
         monkeypatch.setattr(
             registry,
@@ -56,6 +56,7 @@ class Faults:
             connection.read(pieces[: len(pieces) // 2] if self.failing else pieces)
             if self.failing:
                 self.failed += 1
+                self.failing = self.failed != self._most
                 raise TransferError("a fault")
 
         def open_backend(buffer, options):

@@ -281,6 +281,15 @@ def test_a_live_connection_is_cut_in_mid_read(make_rig):
     rig.check()
 
 
+def test_a_read_outlasts_a_pool_of_four_dead_connections(case, make_rig, lasting, monkeypatch):
+    """With a fault injected, because it depends on timing how many of them one try finds."""
+    faults = Faults(monkeypatch, case.backend, most=4)
+    rig, faults.failing = make_rig(timeout=BOUND_S), True
+    rig.scattered(lasting(case), 20)[0].result(BOUND_S)
+    rig.check()
+    assert faults.failed == 4
+
+
 def with_a_spare(case, make_rig, lasting, monkeypatch):
     """A rig and a source that have the case's backend, and a second one to fall back on."""
     spare = "shm" if case.backend == "tcp" else "tcp"

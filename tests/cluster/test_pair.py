@@ -199,7 +199,6 @@ def test_each_token_is_the_oracles_best(tmp_path, device, dtype, margin):
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(answer) == 20
         for end, token in enumerate(answer, len(prompt)):
-            [logits] = oracle.logits(
-                [span(prompt + answer, 0 if end == len(prompt) else end - 1, end, range(64))]
-            )
+            start = 0 if end == len(prompt) else end - 1
+            [logits] = oracle.forward([span(prompt + answer, start, end, range(64))]).logits
             assert logits.max() - logits[token] <= margin

@@ -153,13 +153,16 @@ def test_shm_leaves_nothing_behind_after_sigkill():
     def mapped():
         return Path("/proc/self/maps").read_text().count("memfd:kvtransfer")
 
-    before = set(os.listdir("/dev/shm"))
     with Source("shm", 1 << 20, 0) as source, Transport(shared_buffer(8), "shm") as reader:
         own = mapped()
         reader.read(source.endpoint, FIRST).result(30)
         assert mapped() == own + 1
+        # Only memory with a name could outlive it. Other tests make files in /dev/shm meanwhile.
+        lines = Path(f"/proc/{source.process.pid}/maps").read_text().splitlines()
+        shared = [line for line in lines if line.split()[1] == "rw-s"]
+        assert any("memfd:kvtransfer" in line for line in shared)
+        assert all(line.endswith("(deleted)") for line in shared)
         source.kill()
-        assert set(os.listdir("/dev/shm")) <= before
     assert mapped() <= own
 
 

@@ -280,6 +280,27 @@ def test_a_stream_that_outlasts_the_drain_timeout_goes_on_elsewhere():
     assert (request.ending, request.retries) == ("length", ["d0 was lost"])
 
 
+@pytest.mark.parametrize("has_left", [False, True])
+def test_with_no_ready_worker_a_retry_tries_one_that_drains(has_left):
+    world = World(prefill=[], decode=[32], balancers=2, failover_timeout=8)
+    request, draining = world.submit(range(9), 40), world.add_worker("d1", 32)
+    world["d0"].device.freeze()
+    world.wait(1)
+    world.freeze(world.balancers[1], 3)  # the draining worker stays until it has heard from both
+    draining.drain()
+    world.wait(2)
+    if has_left:
+        world.cut(draining, world.balancers[0], 2)  # so that its exit is not known yet
+        world.run(until=lambda: not draining.alive)
+    world.kill(world["d0"])
+    world["d0"].device.thaw()
+    world.wait(3)
+    assert request.ending == (None if has_left else "length")
+    world.add_worker("d2", 32)
+    world.settle()
+    assert (request.ending, request.retries) == ("length", ["d0 was lost", "d1 was lost"][: 1 + has_left])
+
+
 # Queue bounds
 
 

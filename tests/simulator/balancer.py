@@ -32,6 +32,7 @@ class Balancer(Process):
         self.router = self.dispatcher.router
         self._attending, self._links = {}, {}
         self._flushed = 0.0
+        self._dismissed = set()  # draining decode workers that it has said it is done with
         self.after(TICK_S, self._tick)
 
     def start(self, request, *others):
@@ -130,6 +131,8 @@ class Balancer(Process):
             match action:
                 case Send(worker, message):
                     self._links[worker].send(message)
+                    if isinstance(message, Ping) and message.done_with == "decode":
+                        self._dismissed.add(self.router.workers[worker])
                     if isinstance(message, Flush):
                         self._links[worker].flushes.append(self._flushed)
                     self.clock.seen["prompt sent once"] += (
@@ -150,3 +153,11 @@ class Balancer(Process):
                     self.world.requests[request].failed(error)
                 case Retried(request, reason):
                     self.world.requests[request].retried(reason)
+        self._note_last_resorts()
+
+    def _note_last_resorts(self):
+        fleet = self.router.fleet("decode", draining=True)
+        self._dismissed.intersection_update(fleet)
+        for worker in self._dismissed:
+            for request in worker.requests:
+                self.world.requests[request].relies_on_dismissed(worker.id)

@@ -17,6 +17,7 @@ class Request:
         self.ending = None  # a finish reason, an HTTP status, "cancelled" or "orphaned"
         self.retries = []  # their reasons
         self._world, self._clock = balancer.world, balancer.clock
+        self._last_resorts = set()
         self._fruitless = 0  # attempts in a row
         self._retried_at, self._output_then = None, 0
 
@@ -52,6 +53,14 @@ class Request:
         self._attempt_failed(reason)
         self._retried_at, self._output_then = self._clock.now, len(self.output)
 
+    def relies_on_dismissed(self, worker):
+        """That worker may already have left. Only a retry with nowhere else to go takes the chance."""
+        if (chance := (worker, len(self.retries))) not in self._last_resorts:
+            ready = self.balancer.router.fleet("decode", DIGEST)
+            assert self.retries and not ready, f"{self.job.id} goes to {worker}, which is free to leave"
+            self._clock.seen["last resort"] += 1
+            self._last_resorts.add(chance)
+
     def failed(self, error):
         """Only when its attempts are spent, or no worker could take it for the whole failover time-out."""
         patience = self._world.conditions.failover_timeout
@@ -72,6 +81,7 @@ class Request:
         self.retries.append(reason)
         # A fault costs at most one attempt, unless it leaves pages stuck.
         spent, allowed = sum("stuck in quarantine" not in each for each in self.retries), self._world.harms
+        allowed += len({worker for worker, _ in self._last_resorts})
         if self._world.conditions.limits != Limits():  # short ones can end each new handoff as well
             allowed += self._world.harms + self.balancer.dispatcher.migrations
         assert spent <= allowed, f"no fault explains why {self.job.id} fails: {reason}"

@@ -10,7 +10,7 @@ from common import hub
 from common.settings import DEFAULT_MODEL
 from kvtransfer import hardware
 
-LONG_FOLDERS = {"cluster", "deploy"}
+LONG_FOLDERS = {"cluster", "deploy", "kernels", "kvtransfer", "simulator"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

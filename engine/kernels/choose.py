@@ -34,9 +34,10 @@ def choose_kernels(
         choices = ", ".join(["auto", "torch", *tuned])
         raise UserError(f"--kernels {name} cannot run here. Choose from: {choices}. {obstacle}".strip())
     if name == "triton":
+        from engine.kernels.triton.card import Card
         from engine.kernels.triton.kernel_set import TritonKernels
 
-        return TritonKernels(deterministic)
+        return TritonKernels(deterministic, Card.of(device))
     kernels = cpu.CpuKernels(name.removeprefix("cpu-"), dtype, threads)
     if threads > 1 and not kernels.threaded:
         log.warning(

@@ -9,6 +9,7 @@ from kvtransfer.backend import Piece, TransferError
 
 LAZY_ENABLE_PEER_ACCESS = 1
 STREAM_NON_BLOCKING = 1
+STREAM_LEGACY = 1
 
 
 class _IpcHandle(ctypes.Structure):
@@ -37,7 +38,7 @@ def _device_and_context(gpu: int) -> tuple[c_int, c_void_p]:
 
 
 def use(gpu: int) -> None:
-    """Each thread must do this before its first call."""
+    """Makes it this thread's current device, for torch and every other library too."""
     _call("cuCtxSetCurrent", _device_and_context(gpu)[1])
 
 
@@ -64,6 +65,11 @@ def attach(handle: bytes) -> int:
 
 def detach(base: int) -> None:
     _call("cuIpcCloseMemHandle", c_uint64(base))
+
+
+def wait_for_default_stream() -> None:
+    """torch's other streams never wait for it, nor it for them."""
+    _call("cuStreamSynchronize", c_void_p(STREAM_LEGACY))
 
 
 def copy(local: int, remote: int, pieces: list[Piece]) -> None:

@@ -1,5 +1,6 @@
 """A buffer in GPU memory."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,19 @@ from torch import Tensor
 from kvtransfer.backend import Range
 
 WINDOW_BYTES = 16 << 20
+
+
+def device_memory(size: int, device: torch.device) -> Tensor:
+    """`size` zero bytes that CUDA IPC can export, which it cannot do with torch's expandable segments."""
+    # torch obeys the first that is set, and the last mention of an option in it.
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    if "expandable_segments" not in settings:
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    torch._C._accelerator_setAllocatorSettings(f"{settings.rstrip(', ')},expandable_segments:False")
+    try:
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

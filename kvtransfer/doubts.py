@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvtransfer.backend import Poll, TransferError
+from kvtransfer.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,8 @@ class _Doubt(NamedTuple):
 class Doubts:
     """One thread polls them all, and runs only while there are some."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, gpu: int | None) -> None:
+        self._gpu, self._lock = gpu, threading.Lock()
         self._watched: list[_Doubt] = []
         self._lost: list[_Doubt] = []  # kept, so that nothing which they use is freed
 
@@ -30,7 +31,7 @@ class Doubts:
         """`end` is called once `poll` shows that no more bytes can land. With no `poll`, that is never."""
         with self._lock:
             if poll and not self._watched:
-                threading.Thread(target=self._watch, name="kv-doubts", daemon=True).start()
+                start_thread("kv-doubts", self._gpu, self._watch)
             (self._watched if poll else self._lost).append(_Doubt(poll, end))
 
     def _watch(self) -> None:

@@ -11,6 +11,7 @@ import psutil
 from kvtransfer.backend import Unavailable
 
 ROOT = Path("/")
+DMA_BUF = "dma-buf"
 
 
 class Card(NamedTuple):
@@ -80,6 +81,14 @@ def _nearness(gpu: Path, card: Card) -> tuple[int, bool]:
     device = ROOT / "sys/class/infiniband" / card.device / "device"
     shared = Path(os.path.commonpath([gpu.resolve(), device.resolve()]))
     return len(shared.parts), read_text(gpu / "numa_node") == read_text(device / "numa_node")
+
+
+def gpu_direct() -> str | None:
+    """How RDMA cards reach GPU memory, if they do: through the kernel module of that name, or DMA_BUF."""
+    for module in ("nvidia_peermem", "nv_peer_mem"):
+        if (ROOT / "sys/module" / module).exists():
+            return module
+    return DMA_BUF if "Open Kernel Module" in read_text(ROOT / "proc/driver/nvidia/version") else None
 
 
 def neighbourhood() -> str:

@@ -15,8 +15,10 @@ from kvtransfer.backend import Backend, Connection, Piece, ReadInDoubt, Refused,
 from kvtransfer.doubts import Doubts
 from kvtransfer.endpoint import Endpoint
 from kvtransfer.health import Health
+from kvtransfer.threads import start_thread
 
 log = logging.getLogger(__name__)
+THREADS_PER_PEER = 4
 TRIES = 5  # on one backend. Mooncake pools four TCP connections, and a try may find only one of them dead.
 
 
@@ -47,14 +49,19 @@ class Peer:
     """
 
     def __init__(
-        self, endpoint: Endpoint, backends: dict[str, Backend], doubts: Doubts, timeout: float, threads: int
+        self,
+        endpoint: Endpoint,
+        backends: dict[str, Backend],
+        doubts: Doubts,
+        timeout: float,
+        gpu: int | None,
     ) -> None:
         addresses = endpoint.addresses
         shared = [(each, addresses[network]) for network, each in backends.items() if network in addresses]
         if not shared:
             theirs, ours = ", ".join(addresses), ", ".join(backends)
             raise Unavailable(f"no backend in common: the peer has {theirs}, and this side {ours}")
-        self.endpoint, self._doubts, self._timeout, self._most_threads = endpoint, doubts, timeout, threads
+        self.endpoint, self._doubts, self._timeout, self._gpu = endpoint, doubts, timeout, gpu
         self.path: str | None = None
         self._routes = [_Route(rank, *each) for rank, each in enumerate(shared)]
         self._carrier = self._routes[0]  # of the latest read that succeeded
@@ -67,11 +74,10 @@ class Peer:
 
     def submit(self, pieces: list[Piece], future: Future[None]) -> None:
         self._queue.put((pieces, future))
-        if len(self._threads) < self._most_threads:
+        if len(self._threads) < THREADS_PER_PEER:
             self._reading = [each for each in self._reading if not each.done()] + [future]
             if len(self._reading) > len(self._threads):
-                self._threads.append(threading.Thread(target=self._work, name="kv-read", daemon=True))
-                self._threads[-1].start()
+                self._threads.append(start_thread("kv-read", self._gpu, self._work))
 
     def report_corrupt(self) -> None:
         with self._lock:

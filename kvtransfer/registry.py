@@ -85,6 +85,8 @@ def open_backends(
         causes = [failures.pop(name) for name in RDMA if name in failures] if options.cards else [NO_CARD]
         cause = " ".join(causes) or "that backend was chosen"
         log.warning("using %s, not RDMA: %s", " and ".join(paths), cause)
+    if buffer.gpu is not None and "shm" in failures:
+        log.warning("peers on this host get %s, not CUDA IPC. %s", " or ".join(paths), failures.pop("shm"))
     for failure in failures.values():
         log.info("left out %s", failure)
     return backends

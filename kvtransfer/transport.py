@@ -16,8 +16,6 @@ from kvtransfer.registry import open_backends
 
 log = logging.getLogger(__name__)
 
-THREADS_PER_PEER = 4
-
 
 class Transport:
     """Call it from one thread. Reads run on threads of its own."""
@@ -36,6 +34,8 @@ class Transport:
         secret: bytes = b"",
         may_serve: Callable[[list[tuple[int, int]]], bool] | None = None,
     ) -> None:
+        if buffer.gpu is not None:
+            cuda.use(buffer.gpu)  # the libraries register memory on this thread
         self.cards = hardware.choose_cards(ib_device, None if buffer.gpu is None else cuda.bus_id(buffer.gpu))
         options = Options(
             instance=secrets.token_hex(16),
@@ -50,7 +50,7 @@ class Transport:
         opened = open_backends(
             backend, buffer, options, require_rdma=require_rdma, expect_rdma=bool(ib_device)
         )
-        self._buffer, self._timeout, self._doubts = buffer, timeout, Doubts()
+        self._buffer, self._timeout, self._doubts = buffer, timeout, Doubts(buffer.gpu)
         self._backends = {f"{name} {each.network}".strip(): each for name, each in opened.items()}
         self._peers: dict[bytes, Peer] = {}
         self._unfinished: set[Future[None]] = set()
@@ -76,7 +76,7 @@ class Transport:
         try:
             if peer not in self._peers:
                 self._peers[peer] = Peer(
-                    decode_endpoint(peer), self._backends, self._doubts, self._timeout, THREADS_PER_PEER
+                    decode_endpoint(peer), self._backends, self._doubts, self._timeout, self._buffer.gpu
                 )
             sizes = self._peers[peer].endpoint.size, self._buffer.size
             for remote, local, size in pieces:

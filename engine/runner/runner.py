@@ -18,6 +18,7 @@ from engine.sampling.sampler import Chosen, choose
 from engine.sampling.scoring import log_probabilities, scores
 from engine.scheduler.step import HANDOFF, Draw, Kind, Result, Sample, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
+from kvtransfer.device_buffer import device_memory
 
 ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has sequences
 
@@ -35,7 +36,7 @@ def allocate_pool(layout: KVLayout, pages: int, dtype: torch.dtype, device: torc
 
 def pool_buffer(size: int, device: torch.device, *, shared: bool) -> Buffer:
     if device.type == "cuda":
-        return wrap(torch.zeros(size, dtype=torch.uint8, device=device))
+        return wrap(device_memory(size, device))
     return shared_buffer(size) if shared else wrap(host_memory(size))
 
 

@@ -29,7 +29,6 @@ from kvtransfer import Transport, Unavailable, hardware, registry
 from kvtransfer.hardware import Card, read_text
 
 SMALL_SHM = 1 << 30
-PEER_MEMORY_MODULES = ("nvidia_peermem", "nv_peer_mem")
 
 
 class Finding(NamedTuple):
@@ -100,11 +99,11 @@ def rdma(cards: list[Card], gpus: int) -> Iterator[Finding]:
         yield Finding("RDMA", fact, cure, serious=none_usable)
     if not gpus or none_usable:
         yield Finding("GPUDirect", "not needed without both a GPU and an RDMA device")
-    elif loaded := [name for name in PEER_MEMORY_MODULES if (hardware.ROOT / "sys/module" / name).exists()]:
-        yield Finding("GPUDirect", f"{loaded[0]} is loaded")
-    elif "Open Kernel Module" in read_text(hardware.ROOT / "proc/driver/nvidia/version"):
+    elif (way := hardware.gpu_direct()) == hardware.DMA_BUF:
         cure = "If a backend below cannot register GPU memory, run `modprobe nvidia_peermem`."
         yield Finding("GPUDirect", "only through dma-buf, which NVIDIA's open driver offers", cure)
+    elif way:
+        yield Finding("GPUDirect", f"{way} is loaded")
     else:
         yield Problem("GPUDirect", "cards cannot reach GPU memory", "Run `modprobe nvidia_peermem`.")
 

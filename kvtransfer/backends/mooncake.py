@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from kvtransfer import cuda, hardware
 from kvtransfer.backend import Options, Piece, Poll, ReadInDoubt, TransferError, Unavailable
 from kvtransfer.backends.polling import Poller, subdivide
 from kvtransfer.buffers import Buffer
@@ -32,6 +33,8 @@ class Address(msgspec.Struct):
 
 def load_library() -> Any:
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    if hardware.gpu_direct() == hardware.DMA_BUF:  # it takes that module for granted, and reads this once
+        os.environ.setdefault("WITH_NVIDIA_PEERMEM", "0")
     try:
         from mooncake import engine
     except ImportError as error:
@@ -111,6 +114,9 @@ class MooncakeConnection:
 
     def _has_ended(self, batch: int) -> bool:
         status: int = self._engine.transfer_check_status(batch)
+        if status != PENDING and self._buffer.gpu is not None and self.path == "mooncake/tcp":
+            # It ends with a cudaMemcpy from pageable memory, which may return before the bytes have landed.
+            cuda.wait_for_default_stream()
         if status == FAILED:
             raise TransferError(f"Mooncake could not read from {self._name}")
         if status not in (PENDING, DONE):

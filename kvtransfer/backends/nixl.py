@@ -19,7 +19,7 @@ from typing import Any
 
 import msgspec
 
-from kvtransfer import cuda, hardware
+from kvtransfer import hardware
 from kvtransfer.backend import Options, Piece, Poll, ReadInDoubt, TransferError, Unavailable
 from kvtransfer.backends.polling import Poller, subdivide
 from kvtransfer.buffers import Buffer
@@ -91,8 +91,6 @@ def start_agent(buffer: Buffer, options: Options) -> tuple[Any, Any, str]:
         os.environ.setdefault("UCX_PROTOS", "^get/rndv")
     config = nixl.nixlAgentConfig()
     config.useProgThread, config.pthrDelay, config.syncMode = True, PROGRESS_WAIT_US, nixl.NIXL_THREAD_SYNC_RW
-    if buffer.gpu is not None:
-        cuda.use(buffer.gpu)
     try:
         agent = nixl.nixlAgent(options.instance, config)
         agent.createBackend("UCX", {})
@@ -177,8 +175,6 @@ class NixlConnection:
 
     def _post(self, pieces: list[Piece]) -> Poll:
         nixl, agent, buffer, peer = self._backend.nixl, self._backend.agent, self._backend.buffer, self._peer
-        if buffer.gpu is not None:
-            cuda.use(buffer.gpu)
         ours = [(buffer.address + local, size, buffer.gpu or 0) for _, local, size in pieces]
         theirs = [(peer.base + remote, size, peer.gpu or 0) for remote, _, size in pieces]
         into = nixl.nixlXferDList(_kind(nixl, buffer.gpu), ours)

@@ -38,10 +38,12 @@ class ShmBackend:
         if buffer.gpu is not None:
             self.path, self.network = CudaMapping.path, f"cuda {neighbourhood}"
             try:
-                cuda.use(buffer.gpu)
                 handle, offset = cuda.export(buffer.address)
             except TransferError as error:
-                raise Unavailable(f"{error}. CUDA IPC needs torch's expandable_segments to be off.") from None
+                raise Unavailable(
+                    f"{error}. CUDA IPC needs memory from cudaMalloc: take expandable_segments and "
+                    "backend:cudaMallocAsync out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF."
+                ) from None
             self._descriptor = memory_file(f"kvtransfer-{options.instance}")
         elif isinstance(buffer, HostBuffer) and buffer.descriptor is not None:
             self.path, self.network = Mapping.path, f"host {neighbourhood}"
@@ -54,7 +56,7 @@ class ShmBackend:
     def connect(self, address: bytes) -> "Mapping | CudaMapping":
         peer, buffer = msgspec.msgpack.decode(address, type=Address), self._buffer
         peer.check()
-        return Mapping(peer, buffer) if buffer.gpu is None else CudaMapping(peer, buffer, buffer.gpu)
+        return Mapping(peer, buffer) if buffer.gpu is None else CudaMapping(peer, buffer)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -85,18 +87,15 @@ class Mapping:
 class CudaMapping:
     path = "shm/cuda-ipc"
 
-    def __init__(self, peer: Address, buffer: Buffer, gpu: int) -> None:
-        self._peer, self._buffer, self._gpu = peer, buffer, gpu
-        cuda.use(gpu)
+    def __init__(self, peer: Address, buffer: Buffer) -> None:
+        self._peer, self._buffer = peer, buffer
         self._base = cuda.attach(peer.handle)
 
     def read(self, pieces: list[Piece]) -> None:
         self._peer.check()
-        cuda.use(self._gpu)
         cuda.copy(self._buffer.address, self._base + self._peer.offset, pieces)
         self._peer.check()
 
     def close(self) -> None:
         with contextlib.suppress(TransferError):
-            cuda.use(self._gpu)
             cuda.detach(self._base)

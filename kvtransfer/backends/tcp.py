@@ -10,15 +10,16 @@ import hmac
 import secrets
 import socket
 import struct
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
 from kvtransfer.backend import Options, Piece, Refused, TransferError, Unavailable
 from kvtransfer.buffers import Buffer
+from kvtransfer.threads import start_thread
 
 HEADER = struct.Struct("<32sI")
 RANGE = struct.Struct("<QQ")
@@ -54,7 +55,7 @@ class TcpBackend:
         self._strangers: deque[socket.socket] = deque()
         port = self._listener.getsockname()[1]
         self.address = msgspec.msgpack.encode(Address(options.advertise_host, port, self._instance))
-        threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
+        start_thread("tcp-accept", None, self._accept)
 
     def connect(self, address: bytes) -> "TcpConnection":
         return TcpConnection(msgspec.msgpack.decode(address, type=Address), self._buffer, self._options)
@@ -75,7 +76,7 @@ class TcpBackend:
             self._strangers.append(connection)
             if len(self._strangers) > MAX_STRANGERS:  # the oldest goes, so idle ones cannot shut peers out
                 _hang_up(self._strangers.popleft())
-            threading.Thread(target=self._serve, args=[connection], name="tcp-serve", daemon=True).start()
+            start_thread("tcp-serve", self._buffer.gpu, partial(self._serve, connection))
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):

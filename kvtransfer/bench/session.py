@@ -86,10 +86,12 @@ class Side(NamedTuple):
         if self.device == "cuda":
             import torch
 
+            from kvtransfer.device_buffer import device_memory
+
             if not torch.cuda.is_available():
                 raise Unavailable("torch sees no GPU. Check the driver, or use host memory.")
             check_room(size, torch.cuda.mem_get_info()[0])
-            return wrap(torch.zeros(size, dtype=torch.uint8, device="cuda"))
+            return wrap(device_memory(size, torch.device("cuda")))
         check_room(size)
         # As a worker's pool would be.
         return shared_buffer(size) if backend in ("auto", "shm") else wrap(np.zeros(size, np.uint8))

@@ -18,7 +18,7 @@ from kvtransfer import Piece, TransferError, health, pieces, registry
 from kvtransfer.endpoint import decode_endpoint
 from kvtransfer.registry import is_rdma
 from tests.kvtransfer.faults import Clock, Faults, cut_connections
-from tests.support.processes import free_port
+from tests.support.processes import free_port, require_backend
 from tests.support.source import Source, make_buffer
 
 PAGE, PAGES = 4096, 24_000
@@ -42,7 +42,9 @@ ON_GPU = {f"{name}-cuda": Case(name, "cuda") for name in registry.known_backends
 
 @pytest.fixture(params=[*CASES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_GPU)])
 def case(request):
-    return (CASES | ON_GPU)[request.param]
+    case = (CASES | ON_GPU)[request.param]
+    require_backend(case.backend)
+    return case
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from kvtransfer import Piece, ReadInDoubt, TransferError, Transport, registry, shared_buffer
 from kvtransfer.backends import mooncake
-from kvtransfer.transport import THREADS_PER_PEER
+from kvtransfer.peer import THREADS_PER_PEER
 from tests.support.processes import eventually, require_backend
 from tests.support.source import Source
 

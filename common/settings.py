@@ -66,6 +66,9 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes seeded random weights")
     dtype: Dtype = flag("auto", "the type of the weights and the KV cache")
     quantization: Literal["auto", "int8", "fp8"] = flag("auto", "8-bit weights; auto follows the checkpoint")
+    activation_dtype: Literal["auto", "fp8", "model"] = flag(
+        "auto", "fp8 rounds the inputs of FP8 weights; auto does on a GPU if the checkpoint declares it"
+    )
     kv_cache_dtype: KVDtype = flag("auto", "fp8 halves the KV cache; auto follows --dtype", _kv_dtype)
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one")
     kernels: str = flag("auto", "auto, torch, triton, or cpu- and an instruction set")

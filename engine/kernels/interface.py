@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.matrix import Matrix
+from engine.kernels.routing import Routing
 
 Packed = TypeVar("Packed")
 
@@ -24,6 +25,13 @@ class Kernels(Protocol[Packed]):
 
     def linear(self, x: Tensor, weight: Packed, out_dtype: torch.dtype) -> Tensor:
         """`out_dtype` is the model's, or float32. With a stack, each head of a row has its own matrix."""
+
+    def route(self, x: Tensor, weight: Packed, routing: Routing) -> tuple[Tensor, Tensor]:
+        """The `chosen` and `shares` for `experts`. `weight` is in the model's dtype or in float32.
+
+        Its logits are float32, since a rounded one changes the choice, and not just the result's last digit.
+        Even a row of NaN, as a graph's padding may be, chooses experts that exist.
+        """
 
     def experts(self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, shares: Tensor) -> Tensor:
         """Sums the gated MLPs that each token has `chosen` from the stacks, each times its share.

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {torch.int8: 127.0, FP8: 448.0}
 ROWS_AT_ONCE = 1024  # bounds the float32 copy that a conversion makes
+INPUT_GROUP = 128
 
 
 class Matrix(NamedTuple):
@@ -18,6 +20,12 @@ class Matrix(NamedTuple):
     values: Tensor  # [outputs][inputs]
     scales: Tensor | None = None  # [outputs][groups], in float32
     group: int = 0  # how many inputs share a scale; 0 for all of them
+    rounds_inputs: bool = False  # to FP8, as `round_to_fp8` does. Only for values in FP8
+
+    @property
+    def input_group(self) -> int:
+        """How many rounded inputs share a scale; 0 for all of them."""
+        return INPUT_GROUP if self.group else 0
 
     @classmethod
     def joined(cls, parts: list["Matrix"], dtype: torch.dtype) -> "Matrix":
@@ -27,7 +35,7 @@ class Matrix(NamedTuple):
         scales = [part.scales for part in parts if part.scales is not None]
         if len(scales) < len(parts) or len({part.group for part in parts}) > 1:
             return cls(torch.cat([part.dense(dtype) for part in parts]))
-        return cls(torch.cat([part.values for part in parts]), torch.cat(scales), parts[0].group)
+        return parts[0]._replace(values=torch.cat([part.values for part in parts]), scales=torch.cat(scales))
 
     @classmethod
     def stacked(cls, count: int, make: Callable[[int], "Matrix"]) -> "Matrix":
@@ -42,29 +50,30 @@ class Matrix(NamedTuple):
             values[index] = each.values
             if scales is not None and each.scales is not None:
                 scales[index] = each.scales
-        return cls(values, scales, first.group)
+        return first._replace(values=values, scales=scales)
 
     def at(self, index: int | slice | Tensor) -> "Matrix":
         """Some rows of a matrix, or one matrix of a stack."""
         # Not every device can index 8-bit floats.
         values = self.values.view(torch.uint8)[index].view(self.values.dtype)
-        return Matrix(values, None if self.scales is None else self.scales[index], self.group)
+        return self._replace(values=values, scales=None if self.scales is None else self.scales[index])
 
     def columns(self, part: slice) -> "Matrix":
         """A part that starts inside a group gets smaller groups."""
         values = self.values[:, part]
         if self.scales is None or not self.group:
-            return Matrix(values, self.scales)
+            return self._replace(values=values)
         start, stop, _ = part.indices(self.values.shape[1])
         group = math.gcd(self.group, start)
-        return Matrix(values, self.scales[:, torch.arange(start, stop, group) // self.group], group)
+        scales = self.scales[:, torch.arange(start, stop, group) // self.group]
+        return self._replace(values=values, scales=scales, group=group)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Matrix":
         """A contiguous copy. Values that have scales keep their 8 bits."""
         dtype = dtype if self.scales is None else self.values.dtype
         values = torch.empty(self.values.shape, dtype=dtype, device=device).copy_(self.values)
         scales = None if self.scales is None else self.scales.to(device).contiguous()
-        return Matrix(values, scales, self.group)
+        return self._replace(values=values, scales=scales)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
@@ -83,3 +92,17 @@ class Matrix(NamedTuple):
             scaled = wide / scales[rows]
             values[rows] = scaled if dtype.is_floating_point else scaled.round_()
         return Matrix(values, scales)
+
+
+def round_to_fp8(x: Tensor, inputs: int, group: int) -> Tensor:
+    """What is left of `x` after FP8, in its own dtype. Each run of `inputs` is cut into groups.
+
+    A group's scale is the power of two that brings its largest number to between 128 and 256. That only
+    shifts the range, so all but the smallest numbers round alike however ranks divide a row.
+    """
+    group = group or inputs
+    groups = functional.pad(x.reshape(-1, inputs).float(), (0, -inputs % group)).unflatten(1, (-1, group))
+    largest = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    scales = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 128  # its exponent alone
+    rounded: Tensor = (groups / scales).to(FP8).float() * scales
+    return rounded.flatten(1)[:, :inputs].to(x.dtype).reshape(x.shape).contiguous()

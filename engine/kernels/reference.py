@@ -6,7 +6,8 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import checksum
-from engine.kernels.matrix import FP8, LARGEST, Matrix
+from engine.kernels.matrix import FP8, LARGEST, Matrix, round_to_fp8
+from engine.kernels.routing import Routing, choose_experts
 
 
 class TorchKernels:
@@ -21,10 +22,15 @@ class TorchKernels:
 
     def linear(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
         matrix = weight.values if weight.scales is None else weight.dense(x.dtype)
+        if weight.rounds_inputs:
+            x = round_to_fp8(x, matrix.shape[-1], weight.input_group)
         if matrix.dim() == 2:
             return functional.linear(x.to(matrix.dtype), matrix).to(out_dtype)
         heads = x.unflatten(1, (len(matrix), -1))
         return torch.einsum("thi,hoi->tho", heads, matrix).flatten(1).to(out_dtype).contiguous()
+
+    def route(self, x: Tensor, weight: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
+        return choose_experts(functional.linear(x.float(), weight.dense(torch.float32)), routing)
 
     def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
         parts = x.new_empty(*chosen.shape, x.shape[1])

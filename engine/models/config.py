@@ -105,11 +105,28 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     tensor_names: tuple[tuple[str, str], ...] = ()  # pieces of our names, each with the checkpoint's for it
     fp8: Fp8 | None = None  # how the checkpoint is stored
     quantization: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
+    fp8_activations: bool = False  # whether the inputs of FP8 projections are rounded to FP8 too
     dtype: str = "float32"
 
     def digest(self) -> str:
         """The dtype that a model was saved in is left out: the one that it runs in is what counts."""
         return hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(self, dtype=""))).hexdigest()
+
+    @property
+    def weight_format(self) -> str | None:
+        return self.quantization or ("fp8" if self.fp8 else None)
+
+    def with_activations(self, activation_dtype: str, *, on_gpu: bool) -> "ModelConfig":
+        """A CPU gains nothing by rounding activations, so there it takes the flag."""
+        if self.weight_format != "fp8":
+            if activation_dtype == "fp8":
+                raise UserError(
+                    "--activation-dtype fp8 needs FP8 weights. Use --quantization fp8, or an FP8 checkpoint."
+                )
+            return self
+        declared = on_gpu and self.fp8 is not None and self.fp8.activations
+        rounded = declared if activation_dtype == "auto" else activation_dtype == "fp8"
+        return msgspec.structs.replace(self, fp8_activations=rounded)
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None

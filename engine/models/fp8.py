@@ -18,6 +18,7 @@ class Fp8(msgspec.Struct, frozen=True):
     """Each weight says for itself whether it is in 8 bits, and its scales' shape what they cover."""
 
     block: Block | None = None
+    activations: bool = False  # whether it was made to be run with activations in FP8 too
 
 
 class _Scheme(msgspec.Struct):
@@ -30,6 +31,7 @@ class _Scheme(msgspec.Struct):
 
 class _Targets(msgspec.Struct):
     weights: _Scheme | None = None
+    input_activations: _Scheme | None = None
 
 
 class _Sparsity(msgspec.Struct):
@@ -40,6 +42,7 @@ class _Quantization(msgspec.Struct):
     quant_method: str = "(none given)"
     quant_algo: str | None = None
     fmt: str | None = None
+    activation_scheme: str | None = None
     weight_block_size: Block | None = None
     config_groups: dict[str, _Targets] | None = None
     sparsity_config: _Sparsity | None = None
@@ -72,7 +75,15 @@ def _parse(raw: dict[str, Any]) -> Fp8 | None:
     unbuilt.refuse(raw, unbuilt.QUANTIZATION)
     if found.quant_method in ("compressed-tensors", "modelopt") and not (schemes or found.quant_algo):
         return None  # it has only scales for the cache
-    return Fp8(next(iter(blocks), None))
+    return Fp8(next(iter(blocks), None), _declares_activations(found))
+
+
+def _declares_activations(found: _Quantization) -> bool:
+    if inputs := [each.input_activations for each in (found.config_groups or {}).values() if each.weights]:
+        return all(each is not None and (each.type, each.num_bits) == ("float", 8) for each in inputs)
+    # FBGEMM's method and ModelOpt's algorithms have no form for weights alone.
+    implied = found.quant_method == "fbgemm_fp8" or found.quant_algo is not None
+    return implied or found.activation_scheme in ("dynamic", "static")
 
 
 def _problem(found: _Quantization, schemes: list[_Scheme]) -> str | None:

@@ -70,12 +70,13 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
     torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
     device = _device(settings, meeting.shard.rank if meeting else 0)
     folder, config = download_model(settings)
+    config = config.with_activations(settings.activation_dtype, on_gpu=device.type == "cuda")
     group = meeting.attend(device, in_order=settings.deterministic) if meeting else ALONE
     dtype = _dtype(settings, config, device)
     context = _context(settings, config)
     kernels = choose_kernels(settings.kernels, device, dtype, torch.get_num_threads(), settings.deterministic)
     kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
-    weight_format = config.quantization or ("fp8" if config.fp8 else None)
+    weight_format = config.weight_format
     _check_fp8(kernels, device, weights=weight_format == "fp8", cache=kv_dtype == FP8)
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
     ours = layout.per_rank(settings.tp)
@@ -108,6 +109,7 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         config=config.digest(),
         dtype=str(dtype).removeprefix("torch.")
         + (f", {weight_format} weights" if weight_format else "")
+        + (", fp8 activations" if config.fp8_activations else "")
         + (", fp8 KV" if kv_dtype == FP8 else ""),
         page_size=layout.page_size,
         kv_layout=msgspec.json.encode(layout).decode()

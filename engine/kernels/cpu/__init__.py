@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
-from engine.kernels.matrix import FP8, Matrix
+from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
+from engine.kernels.routing import Routing, choose_experts
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16"]
 DTYPES = (torch.float32, torch.bfloat16)
@@ -37,6 +38,7 @@ class Panels(NamedTuple):
     matrices: int
     outputs: int
     fields: tuple[int, ...]  # its part of a `Linear`
+    rounding: tuple[int, int] | None  # if it rounds its inputs: how many it has, and how many share a scale
 
 
 class CpuKernels:
@@ -67,7 +69,9 @@ class CpuKernels:
             scales = functional.pad(weight.scales.view(matrices, outputs), (0, padding))
         addresses = data.data_ptr(), 0 if scales is None else scales.data_ptr()
         fields = *addresses, FORMATS.index(dtype), matrices, inputs, outputs
-        return Panels(data.view(dtype).unflatten(3, (width, per_step)), scales, matrices, outputs, fields)
+        data = data.view(dtype).unflatten(3, (width, per_step))
+        rounding = (inputs, weight.input_group) if weight.rounds_inputs else None
+        return Panels(data, scales, matrices, outputs, fields, rounding)
 
     def _allocate(self, size: int) -> Tensor:
         """Weights lie end to end in huge pages, since a decode step streams through them all."""
@@ -82,13 +86,16 @@ class CpuKernels:
         return rows.to(dtype).contiguous()
 
     def linear(self, x: Tensor, weight: Panels, out_dtype: torch.dtype) -> Tensor:
-        rows = x.shape[0]
+        rows, x = x.shape[0], round_to_fp8(x, *weight.rounding) if weight.rounding else x
         out = torch.empty(rows, weight.matrices * weight.outputs, dtype=out_dtype)
         self._c.linear(
             self._threads, self._bf16, *weight.fields, x.data_ptr(), out.data_ptr(),
             out_dtype is torch.bfloat16, rows * weight.matrices, 0, 1,
         )  # fmt: skip
         return out
+
+    def route(self, x: Tensor, weight: Panels, routing: Routing) -> tuple[Tensor, Tensor]:
+        return choose_experts(self.linear(x, weight, torch.float32), routing)
 
     def experts(self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, shares: Tensor) -> Tensor:
         rows, count = chosen.shape
@@ -102,7 +109,7 @@ class CpuKernels:
 
     def _routed(self, x: Tensor, weight: Panels, chosen: Tensor) -> Tensor:
         """One row for each choice. `x` has one for each token, or for each choice."""
-        rows = chosen.numel()
+        rows, x = chosen.numel(), round_to_fp8(x, *weight.rounding) if weight.rounding else x
         out = torch.empty(rows, weight.outputs, dtype=self._dtype)
         self._c.linear(
             self._threads, self._bf16, *weight.fields, x.data_ptr(), out.data_ptr(),

@@ -9,7 +9,8 @@ from triton import cdiv, next_power_of_2
 from engine.kernels.choices import Choices
 from engine.kernels.matrix import Matrix
 from engine.kernels.reference import TorchKernels
-from engine.kernels.triton import matmul, rowwise
+from engine.kernels.routing import Routing
+from engine.kernels.triton import matmul, router, rowwise
 from engine.kernels.triton.card import H100, Card
 
 ROW_BLOCK = 1024
@@ -29,6 +30,21 @@ class Products(TorchKernels):
         out = x.new_empty(len(x), weight.values.shape[:-1].numel(), dtype=out_dtype)
         self._matmul(x, weight, out)
         return out
+
+    def route(self, x: Tensor, weight: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
+        logits = x.new_empty(len(x), len(weight.values), dtype=torch.float32)
+        self._matmul(x.to(weight.values.dtype), weight, logits)
+        choices, size = routing.top_k + routing.shared, logits.shape[1] // routing.groups
+        chosen, shares = x.new_empty(len(x), choices, dtype=torch.int64), logits.new_empty(len(x), choices)
+        block_groups, block_size = next_power_of_2(routing.groups), next_power_of_2(size)
+        router.route[(len(x),)](
+            logits, routing.bias, chosen, shares, routing.scale,
+            COUNT=routing.top_k, SHARED=routing.shared, GROUPS=routing.groups,
+            OPEN_GROUPS=routing.open_groups, SIZE=size, NORMALIZE=routing.normalize,
+            BLOCK_CHOICES=next_power_of_2(choices), BLOCK_GROUPS=block_groups, BLOCK_SIZE=block_size,
+            num_warps=min(16, cdiv(block_groups * block_size, 512)),
+        )  # fmt: skip
+        return chosen, shares
 
     def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
         (tokens, count), (experts, width, inner_width) = chosen.shape, down.values.shape

@@ -13,7 +13,7 @@ from engine.kernels.matrix import FP8, Matrix
 from engine.models.checkpoint.sharding import ALL, part
 from engine.models.checkpoint.tensors import EMBEDDING, HEAD, is_projection
 from engine.models.checkpoint.weights import Weights
-from engine.models.config import ModelConfig
+from engine.models.config import Experts, ModelConfig
 from engine.parallel.group import ALONE, Group
 
 
@@ -41,12 +41,20 @@ class WeightLoader:
         return self.weights.vector(name)[self._part(name)[0]].to(self.device, dtype or self.dtype, copy=True)
 
     def matrix(self, name: str, dtype: torch.dtype | None = None) -> Matrix:
-        rows, columns = self._part(name)
+        return self._cut(name, *self._part(name), dtype or self.dtype)
+
+    def exact_matrix(self, name: str) -> Matrix:
+        """In the model's dtype if it is stored so, and otherwise in float32."""
+        dtype = self.dtype if self.weights.is_stored_as(name, self.dtype) else torch.float32
+        return Matrix(self.matrix(name, dtype).dense(dtype))
+
+    def _cut(self, name: str, rows: slice, columns: slice, dtype: torch.dtype) -> Matrix:
         matrix = self.weights.matrix(name).at(rows)
         if (narrow := self._rounded_to(name)) and matrix.values.dtype != narrow:
             # Whole rows, so that the scales are the same for any number of ranks.
             matrix = matrix.to(self.device, matrix.values.dtype).quantized(narrow)
-        return matrix.columns(columns).to(self.device, dtype or self.dtype)
+        rounds = self.config.fp8_activations and matrix.values.dtype == FP8 and is_projection(name)
+        return matrix.columns(columns).to(self.device, dtype)._replace(rounds_inputs=rounds)
 
     def projection(self, prefix: str, *parts: str) -> Projection:
         """The parts' outputs side by side."""
@@ -56,12 +64,40 @@ class WeightLoader:
         bias = torch.cat([*map(self.vector, biases)]) if once and biases[0] in self.weights.shapes else None
         return Projection(self.kernels, self.kernels.pack(self._joined(prefix, parts)), bias)
 
-    def stack(self, prefix: str, count: int, *parts: str) -> Any:
+    def stackable(self, prefix: str, experts: Experts) -> int:
+        """How many shared experts are stored as the routed ones are: all or none, alike on every rank."""
+        count = experts.n_shared_experts
+        if not count or self.config.mlp_bias:
+            return 0
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            routed, (dtype, group) = (
+                self._format(f"{prefix}.{owner}.{name}.weight") for owner in ("experts.0", "shared_experts")
+            )
+            if routed != (dtype, group) or (count > 1 and experts.moe_intermediate_size % (group or 1)):
+                return 0
+        return count
+
+    def stack(self, prefix: str, experts: Experts, shared: int, *parts: str) -> Any:
+        """The routed experts, and then `shared` more, which a checkpoint stores as one wide MLP."""
+
+        def piece(name: str, index: int) -> Matrix:
+            skip = index * experts.moe_intermediate_size
+            rows, columns = (
+                each if each == ALL else slice(each.start + skip, each.stop + skip)
+                for each in self._part(f"{prefix}.experts.0.{name}.weight")
+            )
+            return self._cut(f"{prefix}.shared_experts.{name}.weight", rows, columns, self.dtype)
+
+        def expert(index: int) -> Matrix:
+            if index < experts.num_experts:
+                return self._joined(f"{prefix}.experts.{index}", parts)
+            return Matrix.joined([piece(name, index - experts.num_experts) for name in parts], self.dtype)
+
         try:
-            stack = Matrix.stacked(count, lambda index: self._joined(f"{prefix}.{index}", parts))
+            stack = Matrix.stacked(experts.num_experts + shared, expert)
         except ValueError as error:
             raise UserError(
-                f"{prefix}: {error}. Use a checkpoint that treats a layer's experts alike."
+                f"{prefix}.experts: {error}. Use a checkpoint that treats a layer's experts alike."
             ) from None
         return self.kernels.pack(stack)
 
@@ -84,6 +120,13 @@ class WeightLoader:
 
     def _part(self, name: str) -> tuple[slice, slice]:
         return part(self.group.shard, self.config, name, self.weights.shapes[name])
+
+    def _format(self, name: str) -> tuple[torch.dtype | None, int]:
+        """The 8-bit type that a whole matrix will have, if any, and its `group`."""
+        narrow = self._rounded_to(name)
+        if self.weights.is_fp8(name) and narrow in (None, FP8):
+            return FP8, self.weights.matrix(name).group
+        return narrow, 0
 
     def _rounded_to(self, name: str) -> torch.dtype | None:
         # The output head is a fifth of a small model's reads, and int8 is fine enough for it.

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 PROGRESS_EVERY_S = 2.0
 DIGEST_BLOCK = 32 << 20
-WIDE_TYPES = ("F32", "F16", "BF16")
+WIDE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 UNSCALED = torch.ones(1, 1, dtype=torch.float64)
 MISMATCH = "Check that config.json belongs to these weights."
 
@@ -47,6 +47,9 @@ class SeededWeights:
 
     def is_fp8(self, name: str) -> bool:
         return self._config.fp8 is not None and tensors.is_projection(name)
+
+    def is_stored_as(self, name: str, dtype: torch.dtype) -> bool:
+        return not self.is_fp8(name)
 
     def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
         return UNSCALED
@@ -153,6 +156,9 @@ class Checkpoint:
 
     def is_fp8(self, name: str) -> bool:
         return name in self._scales
+
+    def is_stored_as(self, name: str, dtype: torch.dtype) -> bool:
+        return WIDE_TYPES.get(self._stored[name].type) == dtype
 
     def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
         """The calibrated scale of an FP8 cache's "k" or "v", or 1. In float64, as [kv head or 1][1]."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.matrix import Matrix
+from engine.kernels.routing import Routing
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.config import Experts
 from engine.models.layers.context import ForwardContext
@@ -27,36 +27,23 @@ class Mixture:
     """Every rank has a slice of every expert, so that ranks have equal work however tokens are routed."""
 
     def __init__(self, loader: WeightLoader, prefix: str, experts: Experts) -> None:
-        self._kernels, self._experts = loader.kernels, experts
-        # In float32, since a rounded score changes the choice, and not just the result's last digit.
-        router = loader.matrix(f"{prefix}.gate.weight", torch.float32).dense(torch.float32)
-        self._router, self._bias = loader.kernels.pack(Matrix(router)), None
-        if experts.sigmoid:
-            self._bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", torch.float32)
-        self._gate_up = loader.stack(f"{prefix}.experts", experts.num_experts, "gate_proj", "up_proj")
-        self._down = loader.stack(f"{prefix}.experts", experts.num_experts, "down_proj")
-        self._shared = Mlp(loader, f"{prefix}.shared_experts") if experts.n_shared_experts else None
+        self._kernels, stacked = loader.kernels, loader.stackable(prefix, experts)
+        self._router = loader.kernels.pack(loader.exact_matrix(f"{prefix}.gate.weight"))
+        bias = f"{prefix}.gate.e_score_correction_bias"
+        self._routing = Routing(
+            top_k=experts.num_experts_per_tok,
+            groups=experts.n_group,
+            open_groups=experts.topk_group,
+            normalize=experts.norm_topk_prob,
+            scale=experts.routed_scaling_factor,
+            shared=stacked,
+            bias=loader.vector(bias, torch.float32) if experts.sigmoid else None,
+        )
+        self._gate_up = loader.stack(prefix, experts, stacked, "gate_proj", "up_proj")
+        self._down = loader.stack(prefix, experts, stacked, "down_proj")
+        self._shared = Mlp(loader, f"{prefix}.shared_experts") if experts.n_shared_experts > stacked else None
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        chosen, shares = self._route(self._kernels.linear(x, self._router, torch.float32))
+        chosen, shares = self._kernels.route(x, self._router, self._routing)
         out = self._kernels.experts(x, self._gate_up, self._down, chosen, shares)
         return context.group.sum(out.add_(self._shared.partial(x)) if self._shared else out)
-
-    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        experts = self._experts
-        if self._bias is None:
-            ranking = scores = logits.softmax(1)
-        else:
-            # torch's own sigmoid rounds the last items of a tensor differently from the others.
-            scores = logits.neg_().exp_().add_(1).reciprocal_()
-            ranking = scores + self._bias
-        if closed := experts.n_group - experts.topk_group:
-            groups = ranking.unflatten(1, (experts.n_group, -1))
-            merits = groups.topk(2 if experts.sigmoid else 1).values.sum(2, keepdim=True)
-            worst = merits.topk(closed, 1, largest=False).indices
-            ranking = groups.scatter(1, worst.expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-        chosen = ranking.topk(experts.num_experts_per_tok).indices
-        shares = scores.gather(1, chosen)
-        if experts.norm_topk_prob:
-            shares /= shares.sum(1, keepdim=True) + 1e-20
-        return chosen, shares.mul_(experts.routed_scaling_factor)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from engine.kernels.matrix import Matrix
+from engine.kernels.routing import Routing
 from engine.kernels.triton import products
 from tests.engine.kernels.subjects import F32, INTERPRETED_16, NATIVE, ORACLE, TOLERANCE, only_on
 
@@ -51,3 +52,39 @@ def test_embedding_reads_the_packed_weight(subject, kind):
     tokens = torch.tensor([0, 130, 64, 63, 0], dtype=torch.int32, device=subject.device)
     ours = subject.kernels.embed(tokens, subject.kernels.pack(weight), subject.dtype)
     assert torch.equal(ours, weight.dense(subject.dtype)[tokens])
+
+
+ROUTINGS = {
+    "softmax": (8, Routing(2), False),
+    "softmax in groups": (12, Routing(3, 4, 2, scale=1.5, shared=2), False),
+    "sigmoid in groups": (30, Routing(5, 6, 3, normalize=True, scale=2.5, shared=1), True),
+    "all of one group": (6, Routing(3, 2, 1, normalize=True), True),
+}
+
+
+def router(subject, name, dtype):
+    experts, routing, biased = ROUTINGS[name]
+    bias = torch.randn(experts).to(subject.device) - 1 if biased else None
+    weight = torch.randn(experts, 70).to(subject.device, dtype) / 70**0.5
+    return Matrix(weight), routing._replace(bias=bias)
+
+
+@only_on(*NATIVE, INTERPRETED_16)
+@pytest.mark.parametrize("name", ROUTINGS)
+@pytest.mark.parametrize("wide", [False, True])
+def test_routing_is_exact_in_any_dtype(subject, name, wide):
+    (weight, routing), x = router(subject, name, F32 if wide else subject.dtype), subject.randn(9, 70)
+    chosen, shares = subject.kernels.route(x, subject.kernels.pack(weight), routing)
+    expected = ORACLE.route(x, weight, routing)
+    assert torch.equal(chosen, expected[0])
+    subject.check(shares, expected[1], TOLERANCE[F32])
+
+
+@only_on(*NATIVE, INTERPRETED_16)
+@pytest.mark.parametrize("name", ROUTINGS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_of_anything_chooses_experts_that_exist(subject, name):
+    (weight, routing), x = router(subject, name, subject.dtype), subject.randn(4, 70)
+    x[0], x[1, 3], x[2], x[3] = torch.nan, torch.inf, 0, x[3] * 1e4
+    for row in subject.kernels.route(x, subject.kernels.pack(weight), routing)[0].tolist():
+        assert len(set(row) & set(range(len(weight.values) + routing.shared))) == len(row)

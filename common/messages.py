@@ -101,6 +101,8 @@ class WorkerInfo(Struct, frozen=True):
     paths: list[str]  # the transports that it has open, best first
     networks: frozenset[str]  # it can pull only from a worker that has one of these
     dummy: bool = False  # its weights are random
+    kernel_choices: dict[str, str] = {}  # the candidate that it took for each decision
+    kernels_dropped: list[str] = []  # each that failed its check, with the reason
 
     @property
     def max_tokens(self) -> int:

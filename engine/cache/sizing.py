@@ -9,12 +9,14 @@ from engine.cache.layout import KVLayout
 GIB = 1 << 30
 DEFAULT_FRACTION = {"cuda": 0.85, "cpu": 0.8}
 DEFAULT_CPU_POOL = 2 * GIB  # the prefix cache fills any pool in time, and a laptop has other work
+RESERVE = 3 * GIB // 2  # of a GPU's free memory, for graphs, transports and the longest contexts
 
 
 class Memory(NamedTuple):
     device: str
     total: int
     weights: int
+    free: int | None = None  # on a GPU, once it has the weights and a step's working memory
 
 
 def pool_pages(settings: WorkerSettings, layout: KVLayout, memory: Memory, context: int) -> int:
@@ -32,6 +34,15 @@ def pool_pages(settings: WorkerSettings, layout: KVLayout, memory: Memory, conte
             f"{size(wanted * layout.page_bytes)}, but this worker may use {size(share)} "
             f"({fraction:g} of {size(memory.total)}{sharing}). {cure}, or raise --mem-fraction-static."
         )
+    if memory.free is not None:
+        fits = min(fits, (memory.free - RESERVE) // layout.page_bytes)
+        if wanted > fits:
+            cure = f"--kv-cache-tokens to {fits * layout.page_size}" if fits > 0 else "--chunked-prefill-size"
+            raise UserError(
+                f"too little free memory: the weights and one step leave {size(memory.free)}, but the "
+                f"KV pool needs {size(wanted * layout.page_bytes)} and graphs and transports "
+                f"{size(RESERVE)}. Stop what else uses the GPU, or lower {cure}."
+            )
     if settings.kv_cache_tokens:
         return wanted
     if memory.device == "cpu" and not settings.mem_fraction_static:

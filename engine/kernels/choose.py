@@ -46,6 +46,15 @@ def choose_kernels(
     return kernels
 
 
+def slower_set(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    sets = ["torch", *_tuned_sets(device, dtype)[0]]
+    return sets[sets.index(name) - 1]
+
+
+def hardware_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
 def _tuned_sets(device: torch.device, dtype: torch.dtype) -> tuple[list[str], str]:
     """The usable sets, slowest first; or none, and why."""
     if device.type == "cuda":

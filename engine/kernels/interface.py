@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
+from engine.kernels.choices import Choices
 from engine.kernels.matrix import Matrix
 from engine.kernels.routing import Routing
 
@@ -13,10 +14,15 @@ Packed = TypeVar("Packed")
 
 
 class Kernels(Protocol[Packed]):
-    """Activations are contiguous [token][feature] tensors in the model's dtype."""
+    """Activations are contiguous [token][feature] tensors in the model's dtype.
+
+    A worker checks every operation at its start, through tuning/tuner.py. For that, arguments are positional,
+    and a first argument of floats may hold any numbers.
+    """
 
     name: str
     keeps_fp8: bool  # or `pack` widens it to the model's dtype
+    choices: Choices
 
     def pack(self, weight: Matrix) -> Packed:
         """Turns a matrix or a stack of them, once, into the form that the other operations take."""

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import checksum
+from engine.kernels.choices import Choices
 from engine.kernels.matrix import FP8, LARGEST, Matrix, round_to_fp8
 from engine.kernels.routing import Routing, choose_experts
 
@@ -13,6 +14,9 @@ from engine.kernels.routing import Routing, choose_experts
 class TorchKernels:
     name = "torch"
     keeps_fp8 = True
+
+    def __init__(self) -> None:
+        self.choices = Choices()
 
     def pack(self, weight: Matrix) -> Matrix:
         return weight

@@ -1,5 +1,7 @@
 """The one decoder. Its config picks each layer's parts, and they are written against `Kernels`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,16 +9,16 @@ from engine.kernels.batch import Batch
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.tensors import EMBEDDING, HEAD
 from engine.models.layers import rope
-from engine.models.layers.attention import GroupedAttention, LatentAttention
+from engine.models.layers.attention import GroupedAttention, LatentAttention, LayerCache
 from engine.models.layers.context import ForwardContext
 from engine.models.layers.kv_scales import KVScales
 from engine.models.layers.mlp import Mixture, Mlp
 
 
 class Layer:
-    def __init__(self, loader: WeightLoader, index: int, scales: KVScales | None) -> None:
+    def __init__(self, loader: WeightLoader, index: int, cache: LayerCache) -> None:
         prefix, latent = f"model.layers.{index}", loader.config.latent
-        parts, experts = (loader, f"{prefix}.self_attn", index, scales), loader.config.experts_in(index)
+        parts, experts = (loader, f"{prefix}.self_attn", cache), loader.config.experts_in(index)
         self.attention_norm = loader.vector(f"{prefix}.input_layernorm.weight")
         self.attention = LatentAttention(*parts, latent) if latent else GroupedAttention(*parts)
         self.mlp_norm = loader.vector(f"{prefix}.post_attention_layernorm.weight")
@@ -24,16 +26,21 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, loader: WeightLoader, kv_scales: list[KVScales] | None = None) -> None:
-        """An FP8 pool needs `kv_scales`, one for each layer."""
+    def __init__(
+        self, loader: WeightLoader, kv_scales: list[KVScales] | None = None, layers: Sequence[int] = ()
+    ) -> None:
+        """An FP8 pool needs `kv_scales`, one for each layer. With `layers`, it has only those."""
         config, kernels = loader.config, loader.kernels
         self.config, self.kernels, self.group = config, kernels, loader.group
         self.dtype, self.device = loader.dtype, loader.device
         # The largest tensors come first, while there is most room for their copies.
         self._embedding = kernels.pack(loader.matrix(EMBEDDING))
         self._head = kernels.pack(loader.matrix(HEAD)) if HEAD in loader.weights.shapes else self._embedding
-        layers = range(config.num_hidden_layers)
-        self._layers = [Layer(loader, index, kv_scales[index] if kv_scales else None) for index in layers]
+        self._layers = []
+        for place, index in enumerate(layers or range(config.num_hidden_layers)):
+            window = config.windows[index] if config.windows else 0
+            cache = LayerCache(place, window, kv_scales[index] if kv_scales else None)
+            self._layers.append(Layer(loader, index, cache))
         self._norm = loader.vector("model.norm.weight")
         self._rope = rope.frequencies(config).to(self.device), rope.magnitude(config)
 

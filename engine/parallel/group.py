@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -19,6 +19,8 @@ from kvtransfer import hardware
 
 # One node may download for this long while the others wait. The links between ranks notice a dead one.
 PATIENCE = timedelta(hours=6)
+
+Item = TypeVar("Item")
 
 
 @contextlib.contextmanager
@@ -49,10 +51,13 @@ class Group(NamedTuple):
                 distributed.all_reduce(x)
         return x
 
-    def least(self, value: int) -> int:
-        values = torch.zeros(self.shard.size, dtype=torch.int64, device=self.device)
-        values[self.shard.rank] = value
-        return int(self.sum(values).min())
+    def gather_objects(self, ours: Item) -> list[Item]:
+        """Every rank's. It is slow, and only for a worker's start."""
+        gathered = [ours] * self.shard.size
+        if self.shard.size > 1:
+            with _explained():
+                distributed.all_gather_object(gathered, ours)
+        return gathered
 
     def embed(self, tokens: Tensor, vocabulary: int, look_up: Callable[[Tensor], Tensor]) -> Tensor:
         """`look_up` has only this rank's rows."""
@@ -76,6 +81,19 @@ class Group(NamedTuple):
         with _explained():
             distributed.all_gather(parts, ours)
         return parts
+
+
+class Rehearsal(Group):
+    """One rank without the others. Its tensors have the shapes that they would have, but no meaning."""
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def gather_objects(self, ours: Item) -> list[Item]:
+        return [ours]
+
+    def _gather(self, ours: Tensor) -> list[Tensor]:
+        return [ours] * self.shard.size
 
 
 ALONE = Group(Shard(), torch.device("cpu"))

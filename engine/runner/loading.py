@@ -1,8 +1,12 @@
 """From settings to a runner that is ready to serve."""
 
+import contextlib
+import dataclasses
 import gc
 import logging
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +19,7 @@ from common.settings import WorkerSettings
 from common.tokenizer import TextFiles, read_text_files
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import Memory, pool_pages, size
-from engine.kernels.choose import choose_kernels
+from engine.kernels.choose import choose_kernels, hardware_name
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8
 from engine.kernels.memory import total_memory
@@ -25,9 +29,10 @@ from engine.models.checkpoint.weights import Checkpoint, SeededWeights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.layers import kv_scales
-from engine.parallel.group import ALONE, Meeting
+from engine.parallel.group import ALONE, Group, Meeting
 from engine.runner.graphs import CudaRecorder, DecodeGraphs
-from engine.runner.runner import Runner, pool_buffer, view_pool
+from engine.runner.probe import Probe
+from engine.runner.runner import Runner, allocate_pool, pool_buffer, view_pool
 from kvtransfer import Buffer
 
 log = logging.getLogger(__name__)
@@ -47,14 +52,24 @@ class Loaded(NamedTuple):
     fingerprint: Fingerprint
     text: TextFiles
     arithmetic: str  # what its rounding depends on
+    dropped: list[str]  # the kernels that failed their check
 
 
 def load(settings: WorkerSettings, meeting: Meeting | None = None) -> Loaded:
     """Call it on the thread that will run the steps: torch keeps its thread pools for each caller."""
+    with explained_shortage():
+        device = take_device(settings, meeting.shard.rank if meeting else 0)
+        folder, config = download_model(settings)
+        group = meeting.attend(device, in_order=settings.deterministic) if meeting else ALONE
+        loaded = _load(probe_of(settings, folder, config, device, group), folder)
+    gc.freeze()  # or each full collection would walk all of torch, in the middle of some step
+    return loaded
+
+
+@contextlib.contextmanager
+def explained_shortage() -> Iterator[None]:
     try:
-        loaded = _load(settings, meeting)
-        gc.freeze()  # or each full collection would walk all of torch, in the middle of some step
-        return loaded
+        yield
     except (MemoryError, OSError, RuntimeError) as error:
         # Each allocator has an exception of its own, and most share their type with other errors.
         if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
@@ -65,49 +80,58 @@ def load(settings: WorkerSettings, meeting: Meeting | None = None) -> Loaded:
         ) from None
 
 
-def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
-    # torch's default follows OMP_NUM_THREADS, but knows nothing of a container's quota.
-    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
-    device = _device(settings, meeting.shard.rank if meeting else 0)
-    folder, config = download_model(settings)
+def probe_of(
+    settings: WorkerSettings, folder: Path, config: ModelConfig, device: torch.device, group: Group
+) -> Probe:
     config = config.with_activations(settings.activation_dtype, on_gpu=device.type == "cuda")
-    group = meeting.attend(device, in_order=settings.deterministic) if meeting else ALONE
     dtype = _dtype(settings, config, device)
-    context = _context(settings, config)
     kernels = choose_kernels(settings.kernels, device, dtype, torch.get_num_threads(), settings.deterministic)
     kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
-    weight_format = config.weight_format
-    _check_fp8(kernels, device, weights=weight_format == "fp8", cache=kv_dtype == FP8)
-    layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
-    ours = layout.per_rank(settings.tp)
-    dummy = settings.load_format == "dummy"
-    weights = SeededWeights(config, device) if dummy else Checkpoint(folder, config)
+    _check_fp8(kernels, device, weights=config.weight_format == "fp8", cache=kv_dtype == FP8)
+    weights = SeededWeights(config, device) if settings.load_format == "dummy" else Checkpoint(folder, config)
     loader = WeightLoader(config, weights, kernels, dtype, device, group)
+    layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize).per_rank(settings.tp)
+    return Probe(
+        settings, loader, layout, kv_dtype, settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
+    )
+
+
+def _load(probe: Probe, folder: Path) -> Loaded:
+    settings, loader, ours, kv_dtype, chunk = probe
+    config, device, context = loader.config, loader.device, _context(settings, loader.config)
     memory = Memory(device.type, total_memory(device), loader.weight_bytes())
-    pages = group.least(pool_pages(settings, ours, memory, context))
-    chunk = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
-    longest = min(context, pages * layout.page_size)
+    pool_pages(settings, ours, memory, context)  # refuses what cannot fit, before any time is spent on it
+    text = read_text_files(folder)
+    if text.tokenizer is None:
+        log.warning("%s has no tokenizer.json, so prompts must be token ids", folder)
+
+    kernels, _, dropped = probe.prove()
+    loader = dataclasses.replace(loader, kernels=kernels)
+    log.info("loading %s of weights", size(memory.weights))
+    scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
+    model = Decoder(loader, scales)
+    memory = memory._replace(free=_warm_up(model, probe))
+    pages = min(loader.group.gather_objects(pool_pages(settings, ours, memory, context)))
+    longest = min(context, pages * ours.page_size)
     if longest < context:
         log.warning(
             "the KV pool holds %d tokens, so requests cannot use the whole context of %d", longest, context
         )
 
-    text = read_text_files(folder)
-    if text.tokenizer is None:
-        log.warning("%s has no tokenizer.json, so prompts must be token ids", folder)
-    pool_bytes = pages * ours.page_bytes
-    log.info("loading %s of weights, and a KV pool of %s", size(memory.weights), size(pool_bytes))
-    scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
-    model = Decoder(loader, scales)
+    log.info("allocating a KV pool of %s", size(pages * ours.page_bytes))
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
-    buffer = pool_buffer(pool_bytes, device, shared=shared)
-    runner = _runner(model, view_pool(buffer, ours, kv_dtype), settings.max_running_requests, longest, chunk)
+    buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)
+    pool, graphs = view_pool(buffer, ours, kv_dtype), None
+    if kernels.name == "triton":
+        log.info("capturing graphs")
+        graphs = DecodeGraphs(model, pool, settings.max_running_requests, longest, CudaRecorder())
 
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
+    hardware, weight_format = hardware_name(device), config.weight_format
     kv = KVFingerprint(
-        weights=weights.digest(group),
+        weights=loader.weights.digest(loader.group),
         config=config.digest(),
-        dtype=str(dtype).removeprefix("torch.")
+        dtype=str(loader.dtype).removeprefix("torch.")
         + (f", {weight_format} weights" if weight_format else "")
         + (", fp8 activations" if config.fp8_activations else "")
         + (", fp8 KV" if kv_dtype == FP8 else ""),
@@ -117,21 +141,24 @@ def _load(settings: WorkerSettings, meeting: Meeting | None) -> Loaded:
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
     fingerprint, arithmetic = Fingerprint(kv, text.fingerprint()), f"{kernels.name} on {hardware}"
-    return Loaded(runner, buffer, chunk, layout, context, fingerprint, text, arithmetic)
-
-
-def _runner(model: Decoder, pool: torch.Tensor, max_running: int, max_tokens: int, chunk_size: int) -> Runner:
-    graphs = None
-    if model.kernels.name == "triton":
-        log.info("compiling kernels and capturing graphs")
-        graphs = DecodeGraphs(model, pool, max_running, max_tokens, CudaRecorder())
     runner = Runner(model, pool, graphs)
-    # On a GPU the largest step also shows now, and not under load, that its working memory fits.
-    runner.warm_up(*(chunk_size, max_running) if pool.is_cuda else (CPU_WARM_UP_TOKENS, 1))
-    return runner
+    return Loaded(runner, buffer, chunk, layout, context, fingerprint, text, arithmetic, dropped)
 
 
-def _device(settings: WorkerSettings, rank: int) -> torch.device:
+def _warm_up(model: Decoder, probe: Probe) -> int | None:
+    """Returns the memory that a GPU has free while torch holds on to all that the largest step needs."""
+    runner = Runner(model, allocate_pool(probe.layout, 1, probe.kv_dtype, model.device))
+    if model.device.type != "cuda":
+        runner.warm_up(CPU_WARM_UP_TOKENS, 1)
+        return None
+    torch.cuda.empty_cache()
+    runner.warm_up(probe.chunk_size, probe.settings.max_running_requests)
+    return torch.cuda.mem_get_info(model.device)[0]
+
+
+def take_device(settings: WorkerSettings, rank: int) -> torch.device:
+    # torch's default follows OMP_NUM_THREADS, but knows nothing of a container's quota.
+    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
     if settings.device != "cpu" and torch.cuda.is_available():
         if (found := torch.cuda.device_count()) < len(settings.local_ranks):
             raise UserError(

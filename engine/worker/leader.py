@@ -129,4 +129,6 @@ class Leader:
             paths=transport.paths,
             networks=transport.networks.intersection(*(each.networks for each in others)),
             dummy=settings.load_format == "dummy",
+            kernel_choices=runner.model.kernels.choices.made,
+            kernels_dropped=loaded.dropped,
         )

@@ -67,6 +67,8 @@ class Telemetry:
         metrics.watch(
             "failing_sources", "Workers that its pulls keep failing from.", lambda: len(core.failing)
         )
+        dropped = len(core.life.info.kernels_dropped)
+        metrics.watch("dropped_kernels", "Kernels that failed their check at its start.", lambda: dropped)
         pool = core.roster.pool
         metrics.watch_load(
             lambda: core.status().waiting,

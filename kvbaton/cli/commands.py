@@ -27,6 +27,7 @@ class Command(NamedTuple):
     summary: str
     function: str  # imported only when it runs: `lb` and `status` must not load torch
     settings: Sequence[type[Struct]]
+    typed_only: Sequence[str] = ()  # settings that it does not take from the environment
 
     @property
     def flags(self) -> dict[str, Flag]:
@@ -38,6 +39,8 @@ class Command(NamedTuple):
         for name, flag in self.flags.items():
             if name in line:
                 given[name] = getattr(line, name)
+            elif name in self.typed_only:
+                continue
             elif variable := next(filter(os.environ.get, flag.variables), None):
                 try:
                     given[name] = flag.parse(os.environ[variable])
@@ -60,6 +63,7 @@ def describe(help: str) -> str:
 WORKER = EngineSettings, WorkerSettings, RoleSettings, Settings, EtcdSettings
 BALANCER = BalancerSettings, FrontendSettings, Settings, EtcdSettings
 CLUSTER = FleetSettings, EngineSettings, FrontendSettings, Settings, EtcdSettings
+DOCTOR = EngineSettings, Settings, EtcdSettings
 
 GROUPS = {"bench": "run a benchmark"}
 COMMANDS = {
@@ -69,7 +73,8 @@ COMMANDS = {
     "lb": Command("run a load balancer", "launch.serve:run_lb", BALANCER),
     "status": Command("show a cluster as a table", "launch.status:show_status", [StatusSettings]),
     "plan": Command("size the two fleets for a workload", "plan.command:plan", [PlanSettings]),
-    "doctor": Command("check this machine, and say what to mend", "cli.doctor:examine", [EtcdSettings]),
+    # In a worker's container, the worker's own variable must not set it loading beside the worker.
+    "doctor": Command("check this machine, and say what to mend", "cli.doctor:examine", DOCTOR, ["model"]),
     "bench transfer": Command("measure KV transfers", "bench.transfer:bench_transfer", [TransferSettings]),
     "bench serve": Command("measure an OpenAI server", "bench.serve.command:bench_serve", [ServeSettings]),
 }

@@ -20,10 +20,15 @@ from common.errors import UserError
 from common.etcd import EtcdRefusal
 from common.flags import Given
 from common.host.cores import usable_cores
-from common.settings import Settings
+from common.settings import Settings, WorkerSettings
 from common.telemetry.logs import redact
 from engine.cache.sizing import size
 from engine.kernels import cpu
+from engine.models.checkpoint.download import download_model
+from engine.parallel.group import Rehearsal
+from engine.parallel.shard import Shard
+from engine.runner import loading
+from engine.runner.probe import describe_setup
 from engine.runner.runner import pool_buffer
 from kvtransfer import Transport, Unavailable, hardware, registry
 from kvtransfer.hardware import Card, read_text
@@ -45,7 +50,8 @@ def examine(given: Given) -> None:
     logging.disable(logging.WARNING)  # the findings say it all
     cards, gpus = hardware.list_cards(), torch.cuda.device_count() if torch.cuda.is_available() else 0
     etcd, problems = etcd_endpoints(msgspec.convert(given, Settings)), 0
-    for finding in chain(processor(), graphics(gpus), rdma(cards, gpus), memory(cards), backends(gpus), etcd):
+    machine = chain(processor(), graphics(gpus), rdma(cards, gpus), memory(cards), backends(gpus), etcd)
+    for finding in chain(machine, kernels(given) if "model" in given else ()):
         verdict = "PROBLEM" if finding.serious else "note" if finding.cure else "ok"
         print(f"{verdict:8}{finding.subject:15}{redact(finding.fact)}", flush=True)
         if finding.cure:
@@ -139,6 +145,27 @@ def backends(gpus: int) -> Iterator[Finding]:
             yield Finding(name, "does not load", str(error).removeprefix(f"{name}: "))
     if has_cards and not any(map(registry.is_rdma, found)):
         yield Problem("RDMA", "no backend can use it", f"Mend {' or '.join(registry.RDMA)}, as above.")
+
+
+def kernels(given: Given) -> Iterator[Finding]:
+    """A worker's check, as its first rank. Random weights serve as well, and need no download."""
+    settings = msgspec.convert({"load_format": "dummy", **given}, WorkerSettings)
+    try:
+        with loading.explained_shortage():
+            device = loading.take_device(msgspec.structs.replace(settings, tp=1), 0)
+            group = Rehearsal(Shard(0, settings.tp), device)
+            proof = loading.probe_of(settings, *download_model(settings), device, group).prove()
+    except UserError as error:
+        yield Problem("kernels", f"cannot be checked for {settings.model}", str(error))
+        return
+    yield Finding("kernels", f"{describe_setup(proof.kernels.name, device)}, for {settings.model}")
+    for decision in proof.kernels.choices.made:
+        times = proof.findings.times[decision]
+        ranked = proof.findings.ranked(decision)
+        timed = (f"{name} {time * 1e6:.0f} us" if (time := times.get(name)) else name for name in ranked)
+        yield Finding("kernels", f"{decision}: {', '.join(timed)}")
+    for dropped in proof.dropped:
+        yield Problem("kernels", f"dropped {dropped}", "Workers do without it. Please send us this report.")
 
 
 def etcd_endpoints(settings: Settings) -> Iterator[Finding]:

@@ -172,6 +172,8 @@ def _worker_row(frontend: Frontend, worker: Worker) -> Json:
         "transport": ",".join(sorted(set(paths.values())) or info.paths),
         "paths": paths,
         "kernels": info.kernels,
+        "kernel_choices": info.kernel_choices,
+        "kernels_dropped": info.kernels_dropped,
         "page_size": info.fingerprint.kv.page_size,
         "running": status.running,
         "waiting": status.waiting,

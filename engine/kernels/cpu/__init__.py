@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
+from engine.kernels.choices import Choices
 from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
 from engine.kernels.routing import Routing, choose_experts
@@ -45,7 +46,7 @@ class CpuKernels:
     keeps_fp8 = False  # no processor that these are built for can convert it quickly
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
-        self.name = f"cpu-{instruction_set}"
+        self.name, self.choices = f"cpu-{instruction_set}", Choices()
         self._c = importlib.import_module(_module_name(instruction_set))
         self.threaded = bool(self._c.THREADED)
         self._threads, self._bf16, self._dtype = threads, dtype == torch.bfloat16, dtype

@@ -13,7 +13,8 @@ class Card(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> Self:
         gpu = torch.cuda.get_device_properties(device)
-        return cls((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        shared = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # only CUDA builds have it
+        return cls((gpu.major, gpu.minor), gpu.multi_processor_count, shared)
 
 
 H100 = Card((9, 0), 132, 227 << 10)

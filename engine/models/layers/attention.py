@@ -1,5 +1,7 @@
 """The two kinds of attention. Each rank attends with its share of the heads."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,12 @@ from engine.models.layers.kv_scales import KVScales
 LATENT_EPSILON = 1e-6  # DeepSeek's inner norms do not follow rms_norm_eps
 
 
+class LayerCache(NamedTuple):
+    place: int  # among the pool's layers
+    window: int  # the most keys that a query sees, or 0
+    scales: KVScales | None
+
+
 class CachedAttention:
     """One layer's call of the attention kernel.
 
@@ -20,10 +28,9 @@ class CachedAttention:
     multiplied by them, which undoes that, so no kernel needs to know of scales.
     """
 
-    def __init__(self, loader: WeightLoader, layer: int, scale: float, scales: KVScales | None) -> None:
-        config = loader.config
-        self._kernels, self._layer, self._scale = loader.kernels, layer, scale
-        self._window = config.windows[layer] if config.windows else 0
+    def __init__(self, loader: WeightLoader, cache: LayerCache, scale: float) -> None:
+        config, (self._layer, self._window, scales) = loader.config, cache
+        self._kernels, self._scale = loader.kernels, scale
         self._factors = None
         if scales:
             ours = loader.group.shard.kv_heads(config.num_key_value_heads)
@@ -44,10 +51,10 @@ class CachedAttention:
 
 
 class GroupedAttention:
-    def __init__(self, loader: WeightLoader, prefix: str, layer: int, scales: KVScales | None) -> None:
+    def __init__(self, loader: WeightLoader, prefix: str, cache: LayerCache) -> None:
         config, ranks = loader.config, loader.group.shard.size
         self._kernels, self._epsilon = loader.kernels, config.rms_norm_eps
-        self._attend = CachedAttention(loader, layer, config.head_dim**-0.5, scales)
+        self._attend = CachedAttention(loader, cache, config.head_dim**-0.5)
         self._qkv = loader.projection(prefix, "q_proj", "k_proj", "v_proj")
         self._out = loader.projection(prefix, "o_proj")
         self._norms = None
@@ -69,13 +76,11 @@ class LatentAttention:
     Each head's key matrix is absorbed into its query, and its value matrix is applied after attending.
     """
 
-    def __init__(
-        self, loader: WeightLoader, prefix: str, layer: int, scales: KVScales | None, latent: Latent
-    ) -> None:
+    def __init__(self, loader: WeightLoader, prefix: str, cache: LayerCache, latent: Latent) -> None:
         kernels, rotated = loader.kernels, loader.config.head_dim
         rank, plain = latent.kv_lora_rank, latent.qk_nope_head_dim
         softmax_scale = (plain + rotated) ** -0.5 * rope.latent_sharpening(loader.config)
-        self._kernels, self._attend = kernels, CachedAttention(loader, layer, softmax_scale, scales)
+        self._kernels, self._attend = kernels, CachedAttention(loader, cache, softmax_scale)
         self._narrow_query = None
         if latent.q_lora_rank:
             norm = loader.vector(f"{prefix}.q_a_layernorm.weight")

@@ -246,3 +246,17 @@ def test_the_pool_is_sized_from_memory(device, options, context, gib):
     llama_8b = KVLayout(kv_heads=8, layers=32, page_size=16, head_dim=128, item_bytes=2)
     pages = pool_pages(WorkerSettings(**options), llama_8b, Memory(device, 80 * GIB, 16 * GIB), context)
     assert pages * llama_8b.page_bytes == gib * GIB
+
+
+def test_a_gpus_pool_takes_only_what_is_free_after_a_step():
+    layout = KVLayout(kv_heads=8, layers=32, page_size=16, head_dim=128, item_bytes=2)
+
+    def gib(free, **options):
+        memory = Memory("cuda", 80 * GIB, 16 * GIB, int(free * GIB))
+        return pool_pages(WorkerSettings(**options), layout, memory, 8192) * layout.page_bytes / GIB
+
+    assert (gib(60), gib(11.5)) == (52, 10)
+    with pytest.raises(UserError, match="what else uses the GPU, or lower --kv-cache-tokens to 81920"):
+        gib(11.5, kv_cache_tokens=100_000)
+    with pytest.raises(UserError, match="or lower --chunked-prefill-size"):
+        gib(1)

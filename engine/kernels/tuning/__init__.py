@@ -1,0 +1,1 @@
+"""At start, checks a kernel set against plain torch and finds its fastest candidates."""

@@ -1,0 +1,145 @@
+"""Proves a kernel set on one layer of each kind, before the whole model is loaded."""
+
+import dataclasses
+import logging
+import random
+import re
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any, NamedTuple, cast
+
+import msgspec
+import torch
+
+from common.errors import UserError
+from common.messages import Sampling
+from common.settings import WorkerSettings
+from engine.cache.layout import KVLayout
+from engine.kernels.choices import ROW_BUCKETS
+from engine.kernels.choose import choose_kernels, hardware_name, slower_set
+from engine.kernels.interface import Kernels
+from engine.kernels.tuning.findings import Findings
+from engine.kernels.tuning.store import TimeStore
+from engine.kernels.tuning.tuner import Tuner
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.decoder import Decoder
+from engine.runner.runner import ROWS_AT_ONCE, Runner, allocate_pool
+from engine.scheduler.step import Draw, Kind, Scoring, Span
+
+log = logging.getLogger(__name__)
+
+# The most rows in a step, and the most tokens of context. A CPU has few choices, and a slow oracle.
+SIZES = {"cuda": (ROW_BUCKETS[-1], 1 << 16), "cpu": (16, 100)}
+LIBRARIES = ("kvbaton", "torch", "triton", "flashinfer-python")
+SAMPLINGS = [
+    Sampling(temperature=0.0),
+    Sampling(temperature=1.0, top_k=50),
+    Sampling(temperature=0.7, top_p=0.9),
+]
+
+
+class Proof(NamedTuple):
+    kernels: Kernels[Any]  # with its choices made
+    findings: Findings
+    dropped: list[str]  # each candidate or set, with the reason
+
+
+class Probe(NamedTuple):
+    settings: WorkerSettings
+    loader: WeightLoader
+    layout: KVLayout  # this rank's
+    kv_dtype: torch.dtype
+    chunk_size: int
+
+    def prove(self) -> Proof:
+        """The loader's kernel set, or the next slower one if some operation has no right candidate."""
+        name, dropped, started = self.loader.kernels.name, [], time.monotonic()
+        while (found := self._tune(name) if name != "torch" else Findings({})).broken:
+            operation, why = next(iter(found.broken.items()))
+            dropped.append(f"the {name} set, for {operation}: {why}")
+            if self.settings.kernels != "auto" or self.settings.deterministic:
+                raise UserError(
+                    f"cannot use {dropped[-1]}. Leave out --kernels and --deterministic, so that another "
+                    "set can be taken, and send us the report of `kvbaton doctor --model`."
+                )
+            name = slower_set(name, self.loader.device, self.loader.dtype)
+        dropped += [f"{each}, for {decision}: {why}" for (decision, each), why in found.dropped.items()]
+        for each in dropped:
+            log.warning("dropped %s", each)
+        if name != "torch":
+            took = time.monotonic() - started
+            log.info("checked the %s kernels and timed %d candidates in %.1f s", name, found.timed, took)
+        kernels = self._kernels(name)
+        kernels.choices.made = found.choices
+        return Proof(kernels, found, dropped)
+
+    def _kernels(self, name: str) -> Kernels[Any]:
+        loader = self.loader
+        return choose_kernels(
+            name, loader.device, loader.dtype, torch.get_num_threads(), self.settings.deterministic
+        )
+
+    def _tune(self, name: str) -> Findings:
+        device, layers = self.loader.device, self._one_layer_of_each_kind()
+        store = None if self.settings.deterministic else TimeStore(describe_setup(name, device))
+        tuner = Tuner(self._kernels(name), device, store)
+        loader = dataclasses.replace(self.loader, kernels=cast(Kernels[Any], tuner))
+        model, steps = Decoder(loader, layers=layers), list(self._steps())
+        pages = 1 + max(page for step in steps for span in step for page in span.pages)
+        layout = msgspec.structs.replace(self.layout, layers=len(layers))
+        pool = allocate_pool(layout, pages, self.kv_dtype, device)
+        pool.copy_(torch.randn(pool.shape, generator=torch.Generator(device).manual_seed(0), device=device))
+
+        def exercise() -> None:
+            for step in steps:
+                Runner(model, pool).run(step)
+
+        return tuner.tune(exercise, loader.group.gather_objects)
+
+    def _one_layer_of_each_kind(self) -> list[int]:
+        weights, windows = self.loader.weights, self.loader.config.windows
+        tensors = defaultdict[int, set[object]](set)
+        for name, shape in weights.shapes.items():
+            if found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name):
+                tensors[int(found[1])].add((found[2], shape, weights.is_fp8(name)))
+        kinds = {(frozenset(each), windows and windows[index]): index for index, each in tensors.items()}
+        return sorted(kinds.values())
+
+    def _steps(self) -> Iterator[list[Span]]:
+        """For each bucket of rows, streams of very different lengths, and a prompt that joins a stream."""
+        (most_rows, context), draws = SIZES[self.loader.device.type], random.Random(0)
+        streams = max(self.settings.max_running_requests, ROWS_AT_ONCE)
+        for fewer, bucket in zip((0, *ROW_BUCKETS), ROW_BUCKETS, strict=False):
+            if fewer >= min(most_rows, self.chunk_size + streams):
+                return
+            rows = bucket - 1  # so that it fills no tile
+            if fewer < streams:
+                others = [draws.randrange(context // rows) for _ in range(rows - 2)]
+                yield self._step([(cached, 1) for cached in (context // 2, 0, *others)])
+            yield self._step([(context // 32, 1), (context // 32 + 1, rows - 1)])
+
+    def _step(self, sequences: list[tuple[int, int]]) -> list[Span]:
+        """Of sequences that each have some cached tokens and some new ones, on pages in no order."""
+        counts = [-(-(cached + new) // self.layout.page_size) for cached, new in sequences]
+        draws, vocabulary, spans = random.Random(0), self.loader.config.vocab_size, []
+        free = draws.sample(range(sum(counts)), sum(counts))
+        for index, ((cached, new), count) in enumerate(zip(sequences, counts, strict=True)):
+            tokens, pages = draws.choices(range(vocabulary), k=new), array("i", free[-count:])
+            del free[-count:]
+            draw = Draw(SAMPLINGS[index % len(SAMPLINGS)], 0, index, top_scores=2 if index % 2 else None)
+            # Without scoring, most rows would skip the last layer's MLP.
+            scoring = Scoring(0, tokens[1:2], 2) if new > 1 else None
+            spans.append(Span(Kind.FIRST, tokens, cached, pages, [draw], scoring))
+        return spans
+
+
+def describe_setup(kernels: str, device: torch.device) -> str:
+    """All that a candidate's time depends on, but for the shapes."""
+    versions = (
+        f"{each.name} {each.version}" for name in LIBRARIES for each in metadata.distributions(name=name)
+    )
+    cuda = [f"CUDA {torch.version.cuda}"] if device.type == "cuda" else []
+    return ", ".join([f"{kernels} on {hardware_name(device)}", *dict.fromkeys(versions), *cuda])

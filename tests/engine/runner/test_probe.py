@@ -1,0 +1,252 @@
+"""The check and the timing of kernels at start. The candidates here are the C kernels and plain torch."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from common.errors import UserError
+from common.settings import WorkerSettings
+from engine.kernels import cpu
+from engine.kernels.choices import row_bucket
+from engine.kernels.reference import TorchKernels
+from engine.kernels.tuning import stopwatch
+from engine.kernels.tuning.call import worst_error
+from engine.kernels.tuning.findings import Findings
+from engine.kernels.tuning.store import TimeStore
+from engine.kernels.tuning.tuner import Tuner
+from engine.runner.loading import load
+from kvbaton.cli import doctor
+from tests.support.models import in_chunks, oracle_logits, save_model
+
+SETS = [f"cpu-{name}" for name in reversed(cpu.usable_instruction_sets())]
+C_SILU, TORCH_SILU = cpu.CpuKernels.silu_mul, TorchKernels.silu_mul
+SECONDS = {"wrong": 1.0, "raises": 1.0, "last row": 1.0, "c": 2.0, "torch": 3.0}
+
+
+def last_row_wrong(kernels, x):
+    out = C_SILU(kernels, x)
+    out[-1] = 0
+    return out
+
+
+WAYS = {
+    "wrong": lambda kernels, x: C_SILU(kernels, x) * 1.01,
+    "torch": TORCH_SILU,
+    "raises": lambda kernels, x: 1 / 0,
+    "last row": last_row_wrong,
+    "c": C_SILU,
+}
+
+
+@pytest.fixture(autouse=True)
+def timed(monkeypatch, tmp_path):
+    """The names of the candidates that were timed. The stopwatch reads SECONDS."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    names = []
+
+    def seconds(call, device):
+        TAKEN.clear()
+        call()
+        names.append(TAKEN[-1])
+        return sum(SECONDS[name] for name in TAKEN)
+
+    monkeypatch.setattr(stopwatch, "seconds", seconds)
+    return names
+
+
+TAKEN = []
+
+
+def offer(monkeypatch, ways):
+    def silu_mul(self, x):
+        TAKEN.append(self.choices.pick(f"silu {row_bucket(len(x))}", {name: name for name in ways}))
+        return ways[TAKEN[-1]](self, x)
+
+    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+
+
+def start(folder, **options):
+    """Whatever has been planted, the answers are those of transformers."""
+    loaded = load(WorkerSettings(model=str(folder), device="cpu", kv_cache_tokens=512, **options))
+    tokens = list(range(3, 16))
+    ours = in_chunks(loaded.runner, tokens, [12, 13])
+    torch.testing.assert_close(ours, oracle_logits(folder, tokens, 2), atol=1e-3, rtol=0)
+    return loaded.runner.model.kernels, loaded.dropped
+
+
+def test_the_fastest_right_candidate_is_kept_and_a_second_start_times_none(tiny, monkeypatch, timed, caplog):
+    offer(monkeypatch, WAYS)
+    kernels, dropped = start(tiny)
+    assert (kernels.name, kernels.choices.made) == (SETS[0], {"silu 4": "c", "silu 16": "c"})
+    assert timed == ["torch", "c"] * 2
+    assert dropped[:2] == [
+        "wrong, for silu 4: it differs from torch by 1.0%",
+        "raises, for silu 4: it failed with ZeroDivisionError: division by zero",
+    ]
+    assert len(dropped) == 6
+    assert "dropped last row, for silu 16" in caplog.text
+    timed.clear()
+    assert start(tiny)[0].choices.made == kernels.choices.made
+    assert not timed
+
+
+def test_a_stored_choice_is_checked_again(tiny, monkeypatch, timed):
+    offer(monkeypatch, {"torch": TORCH_SILU, "c": C_SILU})
+    start(tiny)
+    offer(monkeypatch, {"torch": TORCH_SILU, "c": last_row_wrong})
+    kernels, dropped = start(tiny)
+    assert set(kernels.choices.made.values()) == {"torch"}
+    assert (len(dropped), len(timed)) == (2, 4)
+
+
+def test_a_candidate_that_is_wrong_in_a_later_call_alone_is_dropped_from_all(tiny, monkeypatch):
+    def silu_mul(self, x):
+        ways = {"torch": TORCH_SILU, "c": C_SILU if len(x) < 10 else last_row_wrong}
+        TAKEN.append(self.choices.pick("silu", {name: name for name in ways}))
+        return ways[TAKEN[-1]](self, x)
+
+    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    assert start(tiny)[0].choices.made == {"silu": "torch"}
+
+
+def test_two_wrong_defaults_in_one_call_cost_no_right_candidate(tiny, monkeypatch):
+    def silu_mul(self, x):
+        names = {name: name for name in ("wrong", "torch", "c")}
+        TAKEN.extend(self.choices.pick(half, names) for half in ("top", "bottom"))
+        return torch.cat([WAYS[TAKEN[-2]](self, x)[:1], WAYS[TAKEN[-1]](self, x)[1:]])
+
+    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    kernels, dropped = start(tiny)
+    assert kernels.choices.made == {"top": "c", "bottom": "c"}
+    assert [each.split(":")[0] for each in dropped] == ["wrong, for top", "wrong, for bottom"]
+
+
+def test_a_deterministic_worker_takes_the_first_candidates_or_none(tiny, monkeypatch, timed):
+    offer(monkeypatch, {"torch": TORCH_SILU, "c": C_SILU})
+    start(tiny)
+    timed.clear()
+    assert set(start(tiny, deterministic=True)[0].choices.made.values()) == {"torch"}
+    assert not timed
+    offer(monkeypatch, WAYS)
+    with pytest.raises(UserError, match=r"for silu_mul: it differs from torch by 1\.0%\. Leave out"):
+        start(tiny, deterministic=True)
+
+
+def spoil(monkeypatch, operation, harm, sets):
+    right = getattr(cpu.CpuKernels, operation)
+
+    def wrong(self, *arguments):
+        result = right(self, *arguments)
+        if self.name in sets:
+            harm(result, *arguments)
+        return result
+
+    monkeypatch.setattr(cpu.CpuKernels, operation, wrong)
+
+
+HARMS = {
+    "linear": lambda out, *_: out[:, -1].zero_(),
+    "embed": lambda out, *_: out.neg_(),
+    "add_norm": lambda out, x, residual, *_: residual.mul_(1.01),
+    "norm_heads": lambda _, x, *rest: x[0].mul_(2),
+    "attention": lambda out, qkv, rotation, pool, *_: pool[0].zero_(),
+    "experts": lambda out, *_: out[0, 0].fill_(math.nan),
+    "checksum": lambda out, *_: out.add_(1),
+}
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Only its middle layer has experts."""
+    return save_model(
+        tmp_path_factory.mktemp("mixed"), "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[0, 2]
+    )
+
+
+@pytest.mark.parametrize("operation", HARMS)
+def test_a_set_with_a_wrong_operation_gives_way_to_the_next(mixed, monkeypatch, operation):
+    spoil(monkeypatch, operation, HARMS[operation], SETS[:1])
+    kernels, [dropped] = start(mixed)
+    assert kernels.name == [*SETS, "torch"][1]
+    assert dropped.startswith(f"the {SETS[0]} set, for {operation}: it differs")
+
+
+def test_plain_torch_is_the_last_resort_and_a_named_set_has_none(tiny, monkeypatch):
+    spoil(monkeypatch, "linear", HARMS["linear"], SETS)
+    kernels, dropped = start(tiny)
+    assert (kernels.name, len(dropped)) == ("torch", len(SETS))
+    with pytest.raises(UserError, match="cannot use the cpu-portable set, for linear"):
+        start(tiny, kernels="cpu-portable")
+
+
+def test_a_candidate_that_ruins_the_device_is_left_out_of_the_next_start(tiny, monkeypatch):
+    with monkeypatch.context() as ruined:
+
+        def ruin(*_, **__):
+            ruined.setattr(torch, "ones", ruin)
+            raise RuntimeError("illegal memory access")
+
+        offer(monkeypatch, {"c": C_SILU, "raises": ruin})
+        with pytest.raises(
+            UserError, match=r"memory access\. The next start will leave out raises for silu 4"
+        ):
+            start(tiny, max_running_requests=4)
+    offer(monkeypatch, {"c": C_SILU, "raises": C_SILU})
+    kernels, dropped = start(tiny)
+    assert kernels.choices.made["silu 4"] == "c"
+    assert dropped == ["raises, for silu 4: it left the device unusable at an earlier start"]
+
+
+@pytest.mark.parametrize("content", ["", "[]", json.dumps({"version": 2, "setup": "", "times": {}})])
+def test_a_store_that_cannot_be_read_is_made_again(tiny, monkeypatch, timed, tmp_path, caplog, content):
+    offer(monkeypatch, {"torch": TORCH_SILU, "c": C_SILU})
+    start(tiny)
+    [path] = (tmp_path / "cache").rglob("*.*")
+    path.write_text(content)
+    start(tiny)
+    assert (len(timed), "timed again" in caplog.text) == (8, True)
+    assert json.loads(path.read_text())["times"]["silu 4"] == {"torch": 3.0, "c": 2.0}
+
+
+def test_a_store_that_cannot_be_written_costs_only_a_warning(tiny, monkeypatch, tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file")
+    offer(monkeypatch, {"torch": TORCH_SILU, "c": C_SILU})
+    assert start(tiny)[0].choices.made["silu 4"] == "c"
+    assert "Set XDG_CACHE_HOME" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("other", "chosen"),
+    [
+        (Findings({"silu 4": {"c": 2.0, "torch": 3.0}}), "c"),
+        (Findings({"silu 4": {"c": 9.0, "torch": 3.0}}), "torch"),
+        (Findings({}, dropped={("silu 4", "c"): "wrong there"}), "torch"),
+        (Findings({}, offered={"silu 4": ["torch"]}), "torch"),
+    ],
+    ids=["alike", "slow", "wrong", "missing"],
+)
+def test_ranks_agree_on_what_suits_them_all(monkeypatch, tmp_path, other, chosen):
+    offer(monkeypatch, {"torch": TORCH_SILU, "c": C_SILU})
+    tuner = Tuner(cpu.CpuKernels("portable", torch.float32, 1), torch.device("cpu"), TimeStore(""))
+    other.used = {("silu 4", chosen)}
+    # The other rank's findings come once this one has made up its own mind.
+    found = tuner.tune(lambda: tuner.silu_mul(torch.ones(3, 8)), lambda ours: [ours, other][: 1 + ours.timed])
+    assert found.used == {("silu 4", chosen)}
+
+
+def test_one_bad_row_is_not_lost_among_good_ones():
+    expected = torch.ones(1000, 4)
+    ours = expected.clone()
+    ours[7] *= 1.5
+    assert worst_error(ours, expected) == 0.5
+    assert worst_error(expected.half(), expected) == math.inf
+
+
+def test_the_doctor_reports_each_time_and_each_drop(tiny, monkeypatch):
+    offer(monkeypatch, WAYS)
+    findings = list(doctor.kernels({"model": str(tiny), "tp": 2, "device": "cpu"}))
+    assert findings[0].fact.startswith(f"{SETS[0]} on cpu, kvbaton ")
+    assert "silu 4: c 2000000 us, torch 3000000 us" in [each.fact for each in findings]
+    assert sum(each.serious for each in findings) == 6

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch.nn import functional
 
 from common.errors import UserError
 from common.hub import read_json
-from engine.kernels.matrix import FP8, ROWS_AT_ONCE, Matrix
+from engine.kernels.matrix import FP8, LARGEST, ROWS_AT_ONCE, Matrix
 from engine.models import fp8
 from engine.models.checkpoint import tensors
 from engine.models.config import ModelConfig
@@ -43,7 +44,10 @@ class SeededWeights:
 
     def matrix(self, name: str) -> Matrix:
         matrix = Matrix(self.vector(name))
-        return matrix.quantized(FP8) if self.is_fp8(name) else matrix
+        if not self.is_fp8(name):
+            return matrix
+        block = self._config.fp8 and self._config.fp8.block
+        return _in_blocks(matrix.values, *block) if block else matrix.quantized(FP8)
 
     def is_fp8(self, name: str) -> bool:
         return self._config.fp8 is not None and tensors.is_projection(name)
@@ -56,6 +60,12 @@ class SeededWeights:
 
     def digest(self, group: Group = ALONE) -> str:
         return f"seeded on {self._device.type}"
+
+
+def _in_blocks(wide: torch.Tensor, height: int, width: int) -> Matrix:
+    [largest] = functional.max_pool2d(wide.abs()[None], (height, width), ceil_mode=True)
+    scales = (largest / LARGEST[FP8]).repeat_interleave(height, 0)[: len(wide)]
+    return Matrix((wide / scales.repeat_interleave(width, 1)[:, : wide.shape[1]]).to(FP8), scales, width)
 
 
 class Stored(NamedTuple):

@@ -11,8 +11,8 @@ from common.errors import UserError
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
 from engine.models.checkpoint.loader import WeightLoader
-from engine.models.checkpoint.weights import Checkpoint
-from engine.models.config import read_config
+from engine.models.checkpoint.weights import Checkpoint, SeededWeights
+from engine.models.config import parse_config, read_config
 from engine.parallel.group import Group
 from engine.parallel.shard import Shard
 from tests.support.fp8 import save_fp8
@@ -95,3 +95,13 @@ def test_an_fp8_checkpoint_that_does_not_add_up(tmp_path, change, message):
         edit_config(folder, quantization_config=None)
     with pytest.raises(UserError, match=message):
         reader(folder)
+
+
+def test_seeded_weights_have_the_blocks_that_their_config_declares():
+    sizes = {"vocab_size": 8, "hidden_size": 40, "intermediate_size": 24, "num_attention_heads": 2}
+    fp8 = {"quant_method": "fp8", "weight_block_size": [16, 32]}
+    config = parse_config(sizes | {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": fp8})
+    weights, name = SeededWeights(config, torch.device("cpu")), "model.layers.0.mlp.up_proj.weight"
+    matrix = weights.matrix(name)
+    assert (matrix.group, matrix.scales.shape, len(matrix.scales.unique())) == (32, (24, 2), 4)
+    torch.testing.assert_close(matrix.dense(torch.float32), weights.vector(name), atol=1e-5, rtol=1 / 16)

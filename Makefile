@@ -5,15 +5,20 @@ JOBS ?= 4
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS ?= otel,plot,nixl,$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),mooncake-cuda13,mooncake)
-# A GPU machine often has torch installed already, and no network: there test-gpu uses what it finds.
-GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
-HERE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
+# A GPU machine often has torch installed already, and no network: there the GPU commands use what they
+# find, and the wheels that `make wheelhouse` gathered elsewhere.
+HAS_VENV := $(wildcard $(VENV)/.installed)
+WHEELS := $(if $(HAS_VENV),,$(wildcard wheelhouse/*.whl))
+UNPACKED := $(CURDIR)/build/wheelhouse
+GPU_ENV := HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)$(if $(WHEELS),:$(UNPACKED))$${PYTHONPATH:+:$$PYTHONPATH}"
+GPU_PYTHON := $(if $(HAS_VENV),$(BIN)/python,$(PYTHON))
 BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner transports handoff failover overload limits soak)
 
 # The tests start hundreds of processes, which must not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench bench-gpu run install test test-combinations test-gpu test-rdma test-clients simulate lint docs $(BENCHMARKS)
+.PHONY: wheelhouse unpack-wheels
 
 run: install
 	exec $(BIN)/kvbaton up $(ARGS)
@@ -27,11 +32,24 @@ test-combinations: SEEDS ?= 0-99
 test-combinations: $(VENV)/.tools
 	SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(JOBS) tests/cluster/test_combinations.py $(ARGS)
 
-test-gpu: $(if $(wildcard $(VENV)/.installed),$(VENV)/.tools)
-	@$(GPU_PYTHON) tests/support/gpu_ready.py
-	HF_HUB_OFFLINE=1 $(HERE) timeout --signal INT --kill-after 15 450 \
-		$(GPU_PYTHON) -m pytest -m gpu tests/engine tests/cluster/test_pair.py tests/kvtransfer \
-		tests/kvbaton/test_bench_transfer.py $(ARGS)
+# The jobs compile kernels side by side. loadgroup deals tests one by one, so each whole pair starts at once.
+test-gpu: JOBS := 8
+test-gpu: $(if $(HAS_VENV),$(VENV)/.tools) unpack-wheels
+	@$(GPU_ENV) $(GPU_PYTHON) -m tests.support.gpu_ready hypothesis pytest-timeout pytest-xdist
+	$(GPU_ENV) timeout --signal INT --kill-after 15 450 $(GPU_PYTHON) -m pytest -m gpu \
+		--numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder --durations 10 \
+		tests/cluster/test_pair.py tests/engine tests/kvtransfer tests/kvbaton/test_bench_transfer.py $(ARGS)
+
+wheelhouse:
+	$(PYTHON) tests/support/wheelhouse.py wheelhouse $(ARGS)
+	@du -sh wheelhouse
+
+unpack-wheels:
+ifneq ($(WHEELS),)
+	@rm -rf "$(UNPACKED)"
+	@PIP_ROOT_USER_ACTION=ignore $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
+		--target "$(UNPACKED)" $(WHEELS)
+endif
 
 test-rdma: $(VENV)/.tools
 	$(BIN)/python -m pytest -m rdma -rA tests/rdma $(ARGS)
@@ -54,8 +72,9 @@ docs: install
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-bench-gpu:
-	$(HERE) $(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+bench-gpu: unpack-wheels
+	@$(GPU_ENV) $(GPU_PYTHON) -m tests.support.gpu_ready
+	$(GPU_ENV) $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BENCHMARKS): bench-%: install
 	$(BIN)/python benchmarks/$*.py $(ARGS)

@@ -77,7 +77,7 @@ def shared_buffer(size: int) -> Buffer:
     descriptor = memory_file(f"kvtransfer-{secrets.token_hex(16)}")
     os.ftruncate(descriptor, size)
     memory = mmap.mmap(descriptor, size)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(AttributeError, OSError):  # some of conda's builds lack this name too
         memory.madvise(mmap.MADV_HUGEPAGE)
     buffer = HostBuffer(memory, descriptor)
     weakref.finalize(buffer, os.close, descriptor)

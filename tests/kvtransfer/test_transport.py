@@ -1,5 +1,6 @@
 """Choosing backends, adding one, and the library as its manual shows it."""
 
+import mmap
 import os
 import re
 import subprocess
@@ -166,7 +167,8 @@ def test_shm_leaves_nothing_behind_after_sigkill():
     assert mapped() <= own
 
 
-def test_shm_works_in_a_python_that_lacks_memfd_create(monkeypatch):
+def test_shm_works_in_a_python_that_lacks_memfd_create_and_huge_pages(monkeypatch):
+    monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
     monkeypatch.delattr(os, "memfd_create", raising=False)
     theirs, ours = shared_buffer(8), shared_buffer(8)
     os.pwrite(theirs.descriptor, b"8 bytes!", 0)

@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 from msgspec import Struct
 
-PROTOCOL = 2
+PROTOCOL = 3  # it also stands for the sampler's noise, which all who serve one stream must share
 
 
 class KVFingerprint(Struct, frozen=True):

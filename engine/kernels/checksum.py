@@ -26,19 +26,20 @@ def checksum(pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
     words = as_words(pool).flatten(2)
     _, heads, each = words.shape
     numbers = torch.arange(heads * each, device=pool.device).view(heads, each) + first_head * each + 1
-    keys = numbers * _signed(STEP)
+    keys = numbers * signed(STEP)
     groups = pages.split(max(1, WORDS_AT_ONCE // keys.numel()))
-    return torch.cat([_mix(words[group] + keys).sum(2) for group in groups])
+    return torch.cat([mix(words[group] + keys).sum(2) for group in groups])
 
 
-def _mix(x: Tensor) -> Tensor:
-    x = _fold(x, 30) * _signed(FIRST_FACTOR)
-    return _fold(_fold(x, 27) * _signed(SECOND_FACTOR), 31)
+def mix(x: Tensor) -> Tensor:
+    """In place."""
+    x = _fold(x, 30).mul_(signed(FIRST_FACTOR))
+    return _fold(_fold(x, 27).mul_(signed(SECOND_FACTOR)), 31)
 
 
 def _fold(x: Tensor, bits: int) -> Tensor:
-    return x ^ (x >> bits & (1 << 64 - bits) - 1)  # torch's shift keeps the sign
+    return x.bitwise_xor_((x >> bits).bitwise_and_((1 << 64 - bits) - 1))  # torch's shift keeps the sign
 
 
-def _signed(constant: int) -> int:
+def signed(constant: int) -> int:
     return constant - (constant >> 63 << 64)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.choices import Choices
+from engine.kernels.draws import Draws, Sampled
 from engine.kernels.matrix import Matrix
 from engine.kernels.routing import Routing
 
@@ -73,3 +74,6 @@ class Kernels(Protocol[Packed]):
         checksum is the wrapping sum over its distinct heads, however they are sharded and wherever the page
         lies. Every set gives the same numbers: see checksum.py.
         """
+
+    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        """From float32 [row][token], which it leaves as they are. sampling.py defines the result."""

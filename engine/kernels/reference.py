@@ -7,8 +7,10 @@ from torch.nn import functional
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import checksum
 from engine.kernels.choices import Choices
+from engine.kernels.draws import Draws, Sampled
 from engine.kernels.matrix import FP8, LARGEST, Matrix, round_to_fp8
 from engine.kernels.routing import Routing, choose_experts
+from engine.kernels.sampling import sample
 
 
 class TorchKernels:
@@ -83,6 +85,9 @@ class TorchKernels:
 
     def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
         return checksum(pool, pages, first_head)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        return sample(logits, draws)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> None:

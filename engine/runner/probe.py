@@ -15,7 +15,7 @@ import msgspec
 import torch
 
 from common.errors import UserError
-from common.messages import Sampling
+from common.messages import Job, Sampling
 from common.settings import WorkerSettings
 from engine.cache.layout import KVLayout
 from engine.kernels.choices import ROW_BUCKETS
@@ -27,7 +27,7 @@ from engine.kernels.tuning.tuner import Tuner
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.decoder import Decoder
 from engine.runner.runner import ROWS_AT_ONCE, Runner, allocate_pool
-from engine.scheduler.step import Draw, Kind, Scoring, Span
+from engine.scheduler.step import Draw, History, Kind, Scoring, Span
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ SAMPLINGS = [
     Sampling(temperature=0.0),
     Sampling(temperature=1.0, top_k=50),
     Sampling(temperature=0.7, top_p=0.9),
+    Sampling(temperature=1.0, repetition_penalty=3.0, presence_penalty=-2.0, min_tokens=1 << 30),
+    Sampling(temperature=2.0, top_k=20, top_p=0.5, min_p=0.7),
 ]
 
 
@@ -125,15 +127,23 @@ class Probe(NamedTuple):
         """Of sequences that each have some cached tokens and some new ones, on pages in no order."""
         counts = [-(-(cached + new) // self.layout.page_size) for cached, new in sequences]
         draws, vocabulary, spans = random.Random(0), self.loader.config.vocab_size, []
+        samplings = [(each, _history(each, vocabulary) if each.steers else None) for each in SAMPLINGS]
         free = draws.sample(range(sum(counts)), sum(counts))
         for index, ((cached, new), count) in enumerate(zip(sequences, counts, strict=True)):
             tokens, pages = draws.choices(range(vocabulary), k=new), array("i", free[-count:])
             del free[-count:]
-            draw = Draw(SAMPLINGS[index % len(SAMPLINGS)], 0, index, top_scores=2 if index % 2 else None)
+            sampling, history = samplings[index % len(samplings)]
+            draw = Draw(sampling, 0, index, 2 if index % 2 else None, history)
             # Without scoring, most rows would skip the last layer's MLP.
             scoring = Scoring(0, tokens[1:2], 2) if new > 1 else None
             spans.append(Span(Kind.FIRST, tokens, cached, pages, [draw], scoring))
         return spans
+
+
+def _history(sampling: Sampling, vocabulary: int) -> History:
+    """It steers so many tokens that a fault there would change what is sampled."""
+    job = Job("", list(range(0, vocabulary, 4)), 1 << 30, sampling, frozenset(range(0, vocabulary, 3)))
+    return History(job, list(range(0, vocabulary, 19)), len(job.prompt))
 
 
 def describe_setup(kernels: str, device: torch.device) -> str:

@@ -7,25 +7,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from common.messages import Sampling, Score
 from engine.cache.layout import KVLayout
 from engine.kernels.memory import host_memory, upload
 from engine.models.decoder import Decoder
 from engine.runner.batches import batch_of
 from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
 from engine.runner.graphs import DecodeGraphs
-from engine.sampling.sampler import Chosen, choose
-from engine.sampling.scoring import log_probabilities, scores
-from engine.scheduler.step import HANDOFF, Draw, Kind, Result, Sample, Scoring, Span
+from engine.sampling.sampler import Drawn, choose, costliest_draw, score
+from engine.scheduler.step import HANDOFF, Kind, Result, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
 from kvtransfer.device_buffer import device_memory
 
-ROWS_AT_ONCE = 128  # of logits, where a step has more of them than it has sequences
+ROWS_AT_ONCE = 128  # of logits, where a prompt is scored
 
 
 class Forward(NamedTuple):
     logits: Tensor  # for each span that draws
-    scores: dict[int, list[Score]]  # by a span's place in the step
+    scores: dict[int, list[Drawn]]  # by a span's place in the step
     finished: list["array[int]"]  # each span's pages that nothing writes to afterwards
     checksums: Tensor
 
@@ -49,7 +47,7 @@ class Runner:
         self.model, self.pool, self._graphs = model, pool, graphs
         self._page_size = pool.shape[4]
         self._begun: Forward | None = None
-        self._drawn: Tensor | None = None  # the last step's tokens
+        self._drawn: Drawn | None = None  # the last step's tokens
 
     @property
     def runs_ahead(self) -> bool:
@@ -60,32 +58,27 @@ class Runner:
     def run(self, spans: list[Span], ahead: list[Span] | None = None) -> list[Result]:
         """On return the device has finished `spans`, and may have begun `ahead`, which must be run next."""
         logits, scored, finished, checksums = self._begun or self.forward(spans, self._drawn)
-        chosen = self._choose(logits, spans)
-        tokens, checksums = (each.to("cpu", non_blocking=True) for each in (chosen.tokens, checksums))
+        rows = [span.draws for span in spans if span.draws]
+        chosen = choose(self.model.kernels, logits, rows) if rows else None
+        checksums = checksums.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.pool.is_cuda else None
-        self._begun, self._drawn = None, chosen.tokens
+        self._begun, self._drawn = None, chosen
         # Launching a prompt's kernels one by one would hold these tokens back, and count as their time.
         if ahead and all(len(span.tokens) == 1 for span in ahead):
             self._begun = self.forward(ahead, self._drawn)
         if done:
             done.synchronize()  # even with no token to wait for: transports ignore stream order
-        samples, results = list(map(Sample, tokens.tolist(), chosen.scores, chosen.errors)), []
+        samples, results = chosen.samples() if chosen else [], []
+        scores = {at: [each for part in parts for each in part.scores()] for at, parts in scored.items()}
         sums, drawn = (each % MODULUS for each in checksums.tolist()), 0
         for at, span in enumerate(spans):
             summed = [(page, next(sums)) for page in finished[at]] if finished[at] else ()
-            result = samples[drawn : (drawn := drawn + len(span.draws))], scored.get(at, ()), summed
+            result = samples[drawn : (drawn := drawn + len(span.draws))], scores.get(at, ()), summed
             results.append(tuple.__new__(Result, result))  # in a third of its constructor's time
         return results
 
-    def _choose(self, logits: Tensor, spans: list[Span]) -> Chosen:
-        draws = [draw for span in spans for draw in span.draws]
-        if len(draws) == len(logits):
-            return choose(logits, draws)
-        rows = [row for row, span in enumerate(each for each in spans if each.draws) for _ in span.draws]
-        return Chosen.joined([choose(logits[rows[part]], draws[part]) for part in _parts(len(rows))])
-
     @torch.inference_mode()
-    def forward(self, spans: list[Span], drawn: Tensor | None = None) -> Forward:
+    def forward(self, spans: list[Span], drawn: Drawn | None = None) -> Forward:
         """It is all that a rank other than the first does. `drawn` has the last step's tokens."""
         computed = self._compute(spans, drawn)
         finished = [span.finished_pages(self._page_size) for span in spans]
@@ -100,7 +93,7 @@ class Runner:
         is_copy = group.shard.rank % copies_of_a_head(group.shard.size, heads)
         return group.sum(ours.zero_() if is_copy else ours)
 
-    def _compute(self, spans: list[Span], drawn: Tensor | None) -> tuple[Tensor, dict[int, list[Score]]]:
+    def _compute(self, spans: list[Span], drawn: Drawn | None) -> tuple[Tensor, dict[int, list[Drawn]]]:
         # First, so that the model's last sum across ranks also says that all have finished with the pool.
         for span in spans:
             if span.copy_from is not None:
@@ -132,17 +125,15 @@ class Runner:
             return hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32), scored
         return self.model.logits(hidden), scored
 
-    def _fill_in(self, tokens: Tensor, drawn: Tensor | None) -> None:
+    def _fill_in(self, tokens: Tensor, drawn: Drawn | None) -> None:
         """Only the first rank has drawn. The others add nothing to its tokens."""
-        ours = torch.zeros_like(tokens) if drawn is None else drawn[(~tokens).clamp(min=0)].int()
-        tokens.copy_(torch.where(tokens < 0, self.model.group.sum(ours), tokens))
+        ours = drawn.tokens.index_select(0, (~tokens).clamp_(min=0)) if drawn else torch.zeros_like(tokens)
+        torch.where(tokens < 0, self.model.group.sum(ours), tokens, out=tokens)
 
-    def _score(self, hidden: Tensor, scoring: Scoring) -> list[Score]:
-        found: list[Score] = []
-        for part in _parts(len(scoring.tokens)):
-            tokens, logprobs = scoring.tokens[part], log_probabilities(self.model.logits(hidden[part]))
-            found += scores(logprobs, tokens, [scoring.top_scores] * len(tokens))
-        return found
+    def _score(self, hidden: Tensor, scoring: Scoring) -> list[Drawn]:
+        model, (_, tokens, top) = self.model, scoring
+        parts = (slice(at, min(at + ROWS_AT_ONCE, len(tokens))) for at in range(0, len(tokens), ROWS_AT_ONCE))
+        return [score(model.kernels, model.logits(hidden[part]), tokens[part], top) for part in parts]
 
     def warm_up(self, tokens: int, sequences: int) -> None:
         """Runs a step of that size, and then a decode step, before any request waits for a compiler.
@@ -151,10 +142,6 @@ class Runner:
         """
         each = max(2, tokens // sequences)
         pages = array("i", [0] * -(-each // self._page_size))
-        draw = Draw(Sampling(temperature=1.0, top_k=self.model.config.vocab_size, top_p=0.9), 0, 0)
+        draw = costliest_draw()
         self.run([Span(Kind.HANDOFF, [0] * each, 0, pages, [draw])] * sequences)
         self.run([Span(Kind.STREAM, [0], each - 1, pages, [draw])])
-
-
-def _parts(count: int) -> list[slice]:
-    return [slice(first, min(first + ROWS_AT_ONCE, count)) for first in range(0, count, ROWS_AT_ONCE)]

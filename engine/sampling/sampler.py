@@ -1,121 +1,92 @@
-"""Logits to tokens, which stay on the device. Only scores, and top-p without top-k, wait for it."""
+"""Logits to tokens and log-probabilities. Nothing here waits for the device."""
 
-import hashlib
-import math
-import struct
 from collections.abc import Sequence
-from itertools import chain
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from common.grammar import GrammarError
-from common.messages import Score
-from engine.kernels.memory import upload
-from engine.sampling.scoring import log_probabilities, scores
+from common.messages import MAX_TOP_SCORES, Job, Sampling, Score
+from engine.kernels.draws import NONE, RECORD, Draws, Sampled, Steer
+from engine.kernels.interface import Kernels
 from engine.sampling.steering import steer
-from engine.scheduler.step import Draw
+from engine.scheduler.step import Draw, History, Sample
 
-FIRST_CANDIDATES = 256
-SORTED_AT_ONCE = 32  # rows. It bounds the memory that a flat distribution or a huge top_k can take
+UNSTEERED = Steer()
 
 
-class Chosen(NamedTuple):
-    """One of each for every draw."""
-
-    tokens: Tensor
-    scores: list[Score | None]
+class Drawn(NamedTuple):
+    on_device: Sampled
+    on_host: Tensor  # its words, once the device has done all that was queued when this was made
+    tops: list[int]  # how many alternatives each draw has, or NONE if it has no score
     errors: list[str | None]
 
-    @classmethod
-    def joined(cls, parts: list[Self]) -> Self:
-        tokens, found, errors = zip(*parts, strict=True)
-        return cls(torch.cat(tokens), [*chain(*found)], [*chain(*errors)])
+    @property
+    def tokens(self) -> Tensor:
+        """For the step ahead."""
+        return self.on_device.tokens[:, 0]
+
+    def samples(self) -> list[Sample]:
+        found = zip(self.on_host.numpy()[:, 0, 0].tolist(), self.scores(), self.errors, strict=True)
+        return [tuple.__new__(Sample, each) for each in found]
+
+    def scores(self) -> list[Any]:
+        """A `Score` for each draw that wanted one, and None for the others."""
+        if max(self.tops) == NONE:
+            return [None] * len(self.tops)
+        words = self.on_host.numpy()
+        floats = words[:, 1].view(np.float32)
+        parts = floats[:, 0].tolist(), words[:, 0, 1:].tolist(), floats[:, 1:].tolist()
+        return [
+            None if top == NONE else Score(own, list(zip(tokens[:top], values, strict=False)))
+            for top, own, tokens, values in zip(self.tops, *parts, strict=True)
+        ]
 
 
-def choose(logits: Tensor, draws: list[Draw]) -> Chosen:
-    """From one row of float32 logits for each draw, which it may change."""
-    tops = {row: draw.top_scores for row, draw in enumerate(draws) if draw.top_scores is not None}
-    logprobs = log_probabilities(logits[list(tops)]) if tops else logits
-    errors: list[str | None] = [None] * len(draws)
-    for row, draw in enumerate(draws):
-        if draw.history:
+def choose(kernels: Kernels[Any], logits: Tensor, rows: Sequence[Sequence[Draw]]) -> Drawn:
+    """Makes each row's draws, of which there is at least one, from that row of the logits."""
+    draws, vocabulary, pack, tops, errors = Draws(), logits.shape[1], RECORD.pack, [], []
+    for row, wanted in enumerate(rows):
+        steering, error = UNSTEERED, None
+        if history := wanted[0].history:  # the choices of one row share it
             try:
-                steer(logits[row], draw.history)
-            except GrammarError as error:
-                errors[row] = str(error)
-    tokens = sample(logits, draws)
-    found = scores(logprobs, tokens[list(tops)].tolist(), list(tops.values())) if tops else []
-    return Chosen(tokens, [*map(dict(zip(tops, found, strict=True)).get, range(len(draws)))], errors)
+                steering = steer(draws, history, vocabulary)
+            except GrammarError as failure:
+                error = str(failure)
+        for sampling, choice, position, top_scores, _ in wanted:
+            top = NONE if top_scores is None else min(top_scores, vocabulary)
+            top_k = sampling.top_k if sampling.top_k < vocabulary else 0
+            temperature = 0.0 if sampling.greedy else sampling.temperature
+            record = pack(
+                sampling.seed, position, choice, row, NONE, top,
+                top_k, temperature, sampling.top_p, sampling.min_p, *steering,
+            )  # fmt: skip
+            draws.records.append(record)
+            tops.append(top)
+            errors.append(error)
+    return _launch(kernels, logits, draws, tops, errors)
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
-    # numpy's argmax is vectorised, and torch's on a CPU is not.
-    tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
-    if rows := [row for row, draw in enumerate(draws) if not draw.sampling.greedy]:
-        chosen, at = [draws[row] for row in rows], _beside(logits, rows, torch.int64)
-        side = math.isqrt(logits.shape[1] - 1) + 1
-        times = upload(torch.from_numpy(_exponentials(chosen, 2 * side)), logits.device)
-        tokens[at] = _race(probabilities(logits[at], chosen), times)
-    return tokens
+def score(kernels: Kernels[Any], logits: Tensor, tokens: list[int], top_scores: int) -> Drawn:
+    """As if each row had drawn that token."""
+    draws, top = Draws(), min(top_scores, logits.shape[1])
+    draws.records += (
+        RECORD.pack(0, 0, 0, row, token, top, 0, 0.0, 1.0, 0.0, *UNSTEERED)
+        for row, token in enumerate(tokens)
+    )
+    return _launch(kernels, logits, draws, [top] * len(tokens), [None] * len(tokens))
 
 
-def probabilities(logits: Tensor, draws: list[Draw]) -> Tensor:
-    """After temperature, then top-k, then top-p, then min-p. Rows are not scaled back to a sum of 1."""
-    vocabulary = logits.shape[1]
-    temperature = _beside(logits, [draw.sampling.temperature for draw in draws], logits.dtype)
-    weights = (logits / temperature[:, None]).softmax(1)
-    limits = [(min(draw.sampling.top_k, vocabulary), draw.sampling.top_p) for draw in draws]
-    rows = [row for row, (top_k, top_p) in enumerate(limits) if top_k or top_p < 1]
-    for first in range(0, len(rows), SORTED_AT_ONCE):
-        some = rows[first : first + SORTED_AT_ONCE]
-        part = weights[at := _beside(logits, some, torch.int64)]
-        weights[at] = part * (part >= _least_kept(part, [limits[row] for row in some]))
-    if any(draw.sampling.min_p for draw in draws):
-        min_p = _beside(logits, [draw.sampling.min_p for draw in draws], logits.dtype)
-        weights *= weights >= (min_p * weights.amax(1))[:, None]
-    return weights
+def costliest_draw() -> Draw:
+    """A step of these runs every sampling kernel, and needs the most memory that a step of its size can."""
+    sampling = Sampling(temperature=1.0, top_p=0.9, logit_bias={0: 1.0})
+    return Draw(sampling, 0, 0, MAX_TOP_SCORES, History(Job("", [0], 1, sampling), [0]))
 
 
-def _least_kept(weights: Tensor, limits: list[tuple[int, float]]) -> Tensor:
-    """Sorting a whole vocabulary is slow, so this looks at more candidates only when it must."""
-    top_k, top_p = _beside(weights, limits, torch.float64).split(1, dim=1)
-    width = max(FIRST_CANDIDATES, *(k for k, _ in limits))
-    while True:
-        width = min(width, weights.shape[1])
-        best = weights.topk(width).values
-        within = (torch.arange(width, device=weights.device) < top_k) | (top_k == 0)
-        running = (best * within).cumsum(1, dtype=torch.float64)
-        mass = torch.where(top_k > 0, running[:, -1:], 1)
-        kept = within & ((running - best < top_p * mass) | (top_p == 1))
-        if width == weights.shape[1] or all(k for k, _ in limits) or not (kept[:, -1:] & (top_k == 0)).any():
-            return best.gather(1, (kept.sum(1, keepdim=True) - 1).clamp(min=0))
-        width *= 16
-
-
-def _race(weights: Tensor, times: Tensor) -> Tensor:
-    """Samples by exponential race: first among blocks of the vocabulary, then within the winner.
-
-    A rounding error in the logits almost never changes a race, as it would a walk along their running
-    sum. Two rounds need noise for only twice the square root of the vocabulary.
-    """
-    (count, vocabulary), side = weights.shape, times.shape[1] // 2
-    blocks = functional.pad(weights, (0, side * side - vocabulary)).view(count, side, side)
-    block = (blocks.sum(2) / times[:, :side]).argmax(1)
-    offset = (blocks[torch.arange(count, device=weights.device), block] / times[:, side:]).argmax(1)
-    return block * side + offset
-
-
-def _exponentials(draws: list[Draw], count: int) -> np.ndarray:
-    keys = (struct.pack("<QQQ", draw.sampling.seed, draw.choice, draw.position) for draw in draws)
-    noise = b"".join(hashlib.shake_128(key).digest(4 * count) for key in keys)
-    uniform = (np.frombuffer(noise, "<u4").reshape(len(draws), count) + 0.5) / 2**32
-    times: np.ndarray = -np.log(uniform)
-    return times
-
-
-def _beside(other: Tensor, values: Sequence[object], dtype: torch.dtype) -> Tensor:
-    return upload(torch.tensor(values, dtype=dtype), other.device)
+def _launch(
+    kernels: Kernels[Any], logits: Tensor, draws: Draws, tops: list[int], errors: list[str | None]
+) -> Drawn:
+    draws.top = max(0, *tops)
+    found = kernels.sample(logits, draws)
+    return Drawn(found, found.words.to("cpu", non_blocking=True), tops, errors)

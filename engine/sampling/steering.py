@@ -1,69 +1,74 @@
 """What changes a sequence's logits before they are sampled: penalties, biases, a least length, a grammar."""
 
-import math
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from common.grammar import Progress
-from engine.kernels.memory import upload
+from engine.kernels.draws import Draws, Steer, mask_bytes
 from engine.scheduler.step import History
 
 
-def steer(logits: Tensor, history: History) -> None:
-    """Changes one row in place. Raises GrammarError."""
+def steer(draws: Draws, history: History, vocabulary: int) -> Steer:
+    """Adds to `draws` what the sequence's next token needs. Raises GrammarError."""
     if history.steering is None:
-        history.steering = _Steering(history)
-    history.steering.apply(logits, history.tokens, history.first)
+        history.steering = _Steering(history, vocabulary)
+    steering: _Steering = history.steering
+    return steering.after(history.tokens, history.first, draws)
 
 
 class _Steering:
-    def __init__(self, history: History) -> None:
-        self._job, self._read = history.job, len(history.job.prompt)
-        penalized = self._job.prompt if self._job.sampling.repetition_penalty != 1 else ()
-        self._in_prompt = np.asarray(history.distinct or array("I", set(penalized)))
-        self._counts = Counter[int]()  # of the output
+    """It keeps its edits as the kernels read them, so that a step changes one and copies the rest."""
+
+    def __init__(self, history: History, vocabulary: int) -> None:
+        job, sampling = history.job, history.job.sampling
+        self._job, self._read, self._vocabulary = job, len(job.prompt), vocabulary
         self._grammar = history.grammar and Progress(history.grammar)
+        self._repeats = sampling.repetition_penalty != 1
+        self._penalizes = self._repeats or sampling.frequency_penalty or sampling.presence_penalty
+        self._counts = Counter[int]()  # of the output
+        in_prompt = np.array(history.distinct or list(set(job.prompt)) if self._repeats else [], np.int32)
+        self._keys = array("i", (np.sort(in_prompt) * 2 + 1).tobytes())  # in order
+        self._amounts = array("f", bytes(4 * len(in_prompt)))
+        for token, bias in sampling.logit_bias.items():
+            self._amounts[self._edit_of(token)] = bias
 
-    def apply(self, logits: Tensor, tokens: list[int], first: int) -> None:
-        fresh, self._read = tokens[self._read - first :], first + len(tokens)
-        self._counts.update(fresh)
-        self._penalize(logits)
-        allowed = self._allowed(fresh, len(logits))
-        if self._read - len(self._job.prompt) < self._job.sampling.min_tokens:
-            going_on = np.ones(len(logits), bool) if allowed is None else allowed.copy()
-            going_on[[token for token in self._job.stop_tokens if 0 <= token < len(logits)]] = False
-            allowed = going_on if going_on.any() else allowed  # a grammar that is complete must end
-        if allowed is not None:
-            logits.masked_fill_(upload(torch.from_numpy(~allowed), logits.device), -math.inf)
+    def after(self, tokens: list[int], first: int, draws: Draws) -> Steer:
+        fresh, self._read, sampling = tokens[self._read - first :], first + len(tokens), self._job.sampling
+        for token in fresh if self._penalizes else ():
+            count = self._counts[token] = self._counts[token] + 1
+            penalty, at = count * sampling.frequency_penalty + sampling.presence_penalty, self._edit_of(token)
+            self._keys[at] |= self._repeats
+            self._amounts[at] = sampling.logit_bias.get(token, 0) - penalty
+        return draws.steer(sampling.repetition_penalty, self._keys, self._amounts, self._mask(fresh))
 
-    def _penalize(self, logits: Tensor) -> None:
-        sampling = self._job.sampling
+    def _edit_of(self, token: int) -> int:
+        at = bisect_left(self._keys, 2 * token)
+        if at == len(self._keys) or self._keys[at] >> 1 != token:
+            self._keys.insert(at, 2 * token)
+            self._amounts.insert(at, 0)
+        return at
 
-        def at(tokens: dict[int, float] | Counter[int]) -> Tensor:
-            return upload(torch.from_numpy(np.fromiter(tokens, np.int64, len(tokens))), logits.device)
-
-        def amounts(values: Iterable[float]) -> Tensor:
-            return upload(torch.from_numpy(np.fromiter(values, np.float32)), logits.device)
-
-        if (penalty := sampling.repetition_penalty) != 1:
-            in_prompt = upload(torch.from_numpy(self._in_prompt.astype(np.int64)), logits.device)
-            # A token that is in both gets the same value twice.
-            values = logits[seen := torch.cat([in_prompt, at(self._counts)])]
-            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-        if self._counts and (sampling.frequency_penalty or sampling.presence_penalty):
-            counts = amounts(self._counts.values())
-            logits[at(self._counts)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-        if bias := sampling.logit_bias:
-            logits[at(bias)] += amounts(bias.values())
-
-    def _allowed(self, fresh: list[int], vocabulary: int) -> np.ndarray | None:
+    def _mask(self, fresh: list[int]) -> bytes | None:
+        too_short = self._read - len(self._job.prompt) < self._job.sampling.min_tokens
         if self._grammar is None:
-            return None
-        bits = np.frombuffer(self._grammar.mask_after(fresh), np.uint8)
-        # A model may have more rows than its tokenizer has tokens. Those come out as zeros.
-        return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
+            return self._all_but_stops if too_short else None
+        # A model may have more rows than its tokenizer has tokens, or fewer.
+        size = mask_bytes(self._vocabulary)
+        allowed: bytes = self._grammar.mask_after(fresh)[:size].ljust(size, b"\0")
+        if too_short and self._all_but_stops:
+            going_on = np.frombuffer(allowed, np.uint8) & np.frombuffer(self._all_but_stops, np.uint8)
+            if going_on.any():  # a grammar that is complete must end
+                return going_on.tobytes()
+        return allowed
+
+    @cached_property
+    def _all_but_stops(self) -> bytes | None:
+        """None if that leaves nothing."""
+        allowed = np.zeros(8 * mask_bytes(self._vocabulary), bool)
+        allowed[: self._vocabulary] = True
+        allowed[[token for token in self._job.stop_tokens if 0 <= token < self._vocabulary]] = False
+        return np.packbits(allowed, bitorder="little").tobytes() if allowed.any() else None

@@ -12,6 +12,7 @@ from torch.nn import functional
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
 from engine.kernels.choices import Choices
+from engine.kernels.draws import Draws, Sampled
 from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
 from engine.kernels.routing import Routing, choose_experts
@@ -161,3 +162,12 @@ class CpuKernels:
             len(pages), first_head, *words.shape[1:], words.itemsize,
         )  # fmt: skip
         return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        packed = torch.frombuffer(draws.packed(), dtype=torch.int32)
+        out = torch.zeros(*draws.result_shape, dtype=torch.int32)
+        self._c.sample(
+            self._threads, logits.data_ptr(), packed.data_ptr(), out.data_ptr(),
+            logits.shape[1], len(draws.records), draws.top,
+        )  # fmt: skip
+        return Sampled(out)

@@ -10,6 +10,13 @@ FIRST_FACTOR = tl.constexpr(checksum.FIRST_FACTOR)
 SECOND_FACTOR = tl.constexpr(checksum.SECOND_FACTOR)
 
 
+@triton.jit
+def mixed(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 30)) * FIRST_FACTOR
+    x = (x ^ (x >> 27)) * SECOND_FACTOR
+    return x ^ (x >> 31)
+
+
 # `pages` may be any slice of a tensor, and must not cause a compilation while serving.
 @triton.jit(do_not_specialize=["pages", "first_head"])
 def checksum_layers(
@@ -30,8 +37,5 @@ def checksum_layers(
     for start in range(0, WORDS, BLOCK):
         at = start + tl.arange(0, BLOCK)
         word = tl.load(layer + at, at < WORDS, 0).to(tl.int64).to(tl.uint64)
-        x = word + (first_number + at).to(tl.uint64) * STEP
-        x = (x ^ (x >> 30)) * FIRST_FACTOR
-        x = (x ^ (x >> 27)) * SECOND_FACTOR
-        total += tl.where(at < WORDS, x ^ (x >> 31), 0)
+        total += tl.where(at < WORDS, mixed(word + (first_number + at).to(tl.uint64) * STEP), 0)
     tl.store(out + index * HEADS * LAYERS + part, tl.sum(total).to(tl.int64))

@@ -9,7 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
-from engine.kernels.triton import attention, checksum, rowwise
+from engine.kernels.draws import Draws, Sampled
+from engine.kernels.triton import attention, checksum, rowwise, sampling
 from engine.kernels.triton.products import Products
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 would stop fusing multiply and add
@@ -112,3 +113,6 @@ class TritonKernels(Products):
             HEADS=heads, LAYERS=layers, WORDS=count, BLOCK=min(ROW_BLOCK, next_power_of_2(count)),
         )  # fmt: skip
         return parts.sum(2)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        return sampling.sample(logits, draws)

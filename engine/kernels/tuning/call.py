@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.kernels.draws import Sampled
 from engine.kernels.matrix import FP8, Matrix
 
 # A row's error, as a share of its length. The coarsest type in a call decides, since wherever two right
@@ -74,5 +75,7 @@ def _tensors(items: Any) -> Iterator[Tensor]:
     for each in items:
         if isinstance(each, Tensor):
             yield each
+        elif isinstance(each, Sampled):
+            yield from (each.tokens, each.logprobs)
         elif isinstance(each, tuple):
             yield from _tensors(each)

@@ -147,6 +147,7 @@ def spoil(monkeypatch, operation, harm, sets):
 
 
 HARMS = {
+    "sample": lambda out, *_: out.logprobs.mul_(1.01),
     "linear": lambda out, *_: out[:, -1].zero_(),
     "embed": lambda out, *_: out.neg_(),
     "add_norm": lambda out, x, residual, *_: residual.mul_(1.01),

@@ -1,14 +1,8 @@
 // A page's checksum, as ../checksum.py defines it.
 #include "kernels.h"
+#include "splitmix.h"
 
-#define STEP 0x9e3779b97f4a7c15u
 #define WORTH_THREADS (1 << 20)  // bytes
-
-INLINE uint64_t mixed(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return x ^ x >> 31;
-}
 
 // The compiler makes vector code of this loop.
 #define SUM_OF(type) \

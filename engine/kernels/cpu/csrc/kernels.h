@@ -70,6 +70,14 @@ typedef struct {
     i64 count, first_head, heads, words, word_bytes;
 } Checksum;
 
+typedef struct {
+    i64 threads;
+    const float *logits;  // [row][vocabulary]
+    const void *draws;    // as engine/kernels/draws.py packs them
+    int32_t *out;         // [count][tokens | log-probabilities][1 + widest], all zeros so far
+    i64 vocabulary, count, widest;
+} Sample;
+
 int linear(const Linear *);
 int add_norm(const AddNorm *);
 int norm_heads(const NormHeads *);
@@ -77,3 +85,4 @@ int silu_mul(const SiluMul *);
 int mix(const Mix *);
 int attention(const Attention *);
 int checksum(const Checksum *);
+int sample(const Sample *);

@@ -35,6 +35,7 @@ BIND(silu_mul, SiluMul)
 BIND(mix, Mix)
 BIND(attention, Attention)
 BIND(checksum, Checksum)
+BIND(sample, Sample)
 
 // How many of portable, avx2, avx512 and avx512_bf16 this processor runs. Ask the portable build.
 static PyObject *levels(PyObject *self, PyObject *unused) {
@@ -51,7 +52,7 @@ static PyObject *levels(PyObject *self, PyObject *unused) {
 #define METHOD(kernel) {#kernel, (PyCFunction)(void (*)(void))call_##kernel, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(linear), METHOD(add_norm), METHOD(norm_heads), METHOD(silu_mul), METHOD(mix), METHOD(attention),
-    METHOD(checksum), {"levels", levels, METH_NOARGS, NULL}, {NULL},
+    METHOD(checksum), METHOD(sample), {"levels", levels, METH_NOARGS, NULL}, {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", NULL, 0, methods};
 

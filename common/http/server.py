@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -14,6 +15,8 @@ STALL_S = 60  # for which a client may leave what we send unread
 KEEP_ALIVE_S = 620  # longer than clients and cloud proxies keep an idle connection, so they close first
 SHUTDOWN_S = 2
 UNSENT_BYTES = 128 << 10  # that the kernel keeps for a client that does not read, in place of megabytes
+# Some of conda's Pythons are built without these names, and the numbers are Linux's.
+TCP_NOTSENT_LOWAT, TCP_USER_TIMEOUT = getattr(socket, "TCP_NOTSENT_LOWAT", 25), 18
 
 
 class _Server(uvicorn.Server):
@@ -46,9 +49,9 @@ async def serve_http(app: FastAPI, listener: socket.socket) -> None:
     )
     # Connections inherit these. asyncio sets the first only on sockets that it made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_S * 1000))
+    listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, TCP_USER_TIMEOUT, int(STALL_S * 1000))
     server = _Server(config)
     serving = asyncio.create_task(server.serve(sockets=[]))  # it keeps the Date header, and shuts down
     try:

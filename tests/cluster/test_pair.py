@@ -164,6 +164,7 @@ CONFIG = {
 LENGTHS = [1, 15, 16, 17, 127, 128, 129, 700]
 
 
+@pytest.mark.timeout(430)  # on a GPU, its workers first compile and time every candidate
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("dtype", "margin"), [("float32", 1e-4), ("bfloat16", 0.15)])
 def test_each_token_is_the_oracles_best(tmp_path, device, dtype, margin):
@@ -185,7 +186,7 @@ def test_each_token_is_the_oracles_best(tmp_path, device, dtype, margin):
     )
     kind = Server if device == "cuda" else ForkedServer
     with kind("up", "--model", tmp_path, "--load-format", "dummy", *flags, device=device) as server:
-        server.ready(timeout=200)
+        server.ready(timeout=400)
         answers = at_once(lambda prompt: server.tokens(prompt, 20), prompts)
         prefill, decode = server.idle()
     assert all(

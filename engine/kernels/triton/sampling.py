@@ -16,6 +16,7 @@ from engine.kernels.memory import upload
 from engine.kernels.triton.checksum import STEP, mixed
 
 DRAWS_AT_ONCE = 256  # where they outnumber the rows of logits. It bounds the working memory
+FEWEST_BLOCKS = 256  # in a summary. Threads that summed fewer could round differently, and then part ways
 
 BLOCK = tl.constexpr(256)  # tokens
 STEERED_AT_ONCE = tl.constexpr(4096)  # tokens
@@ -43,7 +44,7 @@ def sample(logits: Tensor, draws: layout.Draws) -> layout.Sampled:
     count, vocabulary = len(draws.records), logits.shape[1]
     words = upload(torch.frombuffer(draws.packed(), dtype=torch.int32), logits.device)
     blocks, at_once = triton.cdiv(vocabulary, BLOCK.value), min(count, max(len(logits), DRAWS_AT_ONCE))
-    shape = {"VOCABULARY": vocabulary, "PADDED": max(READ_AT_ONCE.value, triton.next_power_of_2(blocks))}
+    shape = {"VOCABULARY": vocabulary, "PADDED": max(FEWEST_BLOCKS, triton.next_power_of_2(blocks))}
     steered = logits.new_empty(at_once, vocabulary) if draws.tables else logits
     summaries = logits.new_empty(at_once, SUMMARY_ROWS.value, shape["PADDED"])
     out = words.new_empty(draws.result_shape)
@@ -56,7 +57,10 @@ def sample(logits: Tensor, draws: layout.Draws) -> layout.Sampled:
         summarize[some, triton.cdiv(blocks, SUMMARIZED_AT_ONCE.value)](
             logits, steered, words, summaries, first, **shape, num_warps=1
         )
-        pick[(some,)](logits, steered, words, summaries, out, first, 1 + draws.top, **shape, num_warps=8)
+        # Left to itself, the assembler would spill to fit two programs on a multiprocessor.
+        pick[(some,)](
+            logits, steered, words, summaries, out, first, 1 + draws.top, **shape, num_warps=16, maxnreg=128
+        )
     return layout.Sampled(out)
 
 

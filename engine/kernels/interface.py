@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.kernels.batch import Batch
 from engine.kernels.choices import Choices
 from engine.kernels.draws import Draws, Sampled
+from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import Matrix
 from engine.kernels.routing import Routing
 
@@ -47,7 +48,10 @@ class Kernels(Protocol[Packed]):
         """
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the RMSNorm of the sum."""
+        """Adds `x` to `residual` in place, and returns the RMSNorm of the sum.
+
+        Without `x`, `residual` may be some columns of a wider tensor.
+        """
 
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         """RMSNorm in place, of as many of each row's first heads as `weight` has rows."""
@@ -62,9 +66,25 @@ class Kernels(Protocol[Packed]):
         `pool` is [page][kv head][layer][k|v][token][dim], in the model's dtype or FP8. Slots past a
         sequence's end may hold anything. A query sees the last `window` keys, or all if that is 0.
         The caller keeps an FP8 pool's keys and values within ±448, as engine/models/layers/kv_scales.py does.
+        """
 
-        In latent attention, `qkv` and the pool have keys alone. `rotation` then turns only the end of a
-        head, and the rest of a key is its value.
+    def latent_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        absorb: Packed,
+        values: Packed,
+        rotation: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        form: LatentForm,
+    ) -> Tensor:
+        """As `attention`, for a pool that has one key for each token: a normed latent and a rotated tail.
+
+        `keys` may be some columns of a wider tensor. Each head has a matrix in `absorb`, which turns its
+        query into one for such keys and passes the tail through, and one in `values`, which makes its value
+        of a latent.
         """
 
     def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:

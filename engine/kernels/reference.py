@@ -8,9 +8,12 @@ from engine.kernels.batch import Batch
 from engine.kernels.checksum import checksum
 from engine.kernels.choices import Choices
 from engine.kernels.draws import Draws, Sampled
+from engine.kernels.latent import absorbed_attention
 from engine.kernels.matrix import FP8, LARGEST, Matrix, round_to_fp8
 from engine.kernels.routing import Routing, choose_experts
 from engine.kernels.sampling import sample
+
+SCORES_AT_ONCE = 1 << 27
 
 
 class TorchKernels:
@@ -83,6 +86,8 @@ class TorchKernels:
             out.append(_attend(queries[starts[index] : starts[index + 1]], context[0], values, scale, window))
         return torch.cat(out)
 
+    latent_attention = absorbed_attention
+
     def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
         return checksum(pool, pages, first_head)
 
@@ -104,6 +109,11 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
         grouped = queries.reshape(1, kv_heads, -1, dim)
         seen = keys[:, :, -window:], values[:, :, -window:]
         return functional.scaled_dot_product_attention(grouped, *seen, scale=scale).reshape(1, -1)
+    if count > SCORES_AT_ONCE / (queries.shape[1] * length):
+        # torch may hold all the scores at once, which for a long prompt are more than a GPU has room for.
+        late = count // 2
+        early = _attend(queries[:-late], keys[0, :, :-late], values[0, :, :-late], scale, window)
+        return torch.cat([early, _attend(queries[-late:], keys[0], values[0], scale, window)])
     mask = None
     if count < length or window:
         mask = torch.ones(count, length, dtype=torch.bool, device=keys.device).tril(length - count)

@@ -1,4 +1,4 @@
-"""CUDA graphs for decode steps, whose kernels are too short to launch one by one."""
+"""CUDA graphs for the steps whose kernels are too short to launch one by one."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -6,13 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.kernels.batch import Batch
+from engine.kernels.batch import Batch, Outline
 from engine.kernels.memory import upload
 from engine.models.decoder import Decoder
 from engine.runner.batches import pack, packed_size
 from engine.scheduler.step import Span
 
 Launch = Callable[[], None]
+
+MIXED_ROWS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 1025, 128))
+MOST_CHUNKS = 16  # each costs every mixed step some idle programs
+# Of prompts' tokens times their contexts. Past it, attention hides the launches and is faster outside.
+MOST_SCORES = 1 << 22
 
 
 class CudaRecorder:
@@ -30,49 +35,68 @@ class CudaRecorder:
         return graph.replay
 
 
-class DecodeGraphs:
-    """One graph for each of a few batch sizes. A step is padded up to the next."""
+class Graphs:
+    """One graph for each of a few sizes of step, with or without prompts. A step is padded up to the next."""
 
     @torch.inference_mode()
     def __init__(
         self,
         model: Decoder,
         pool: Tensor,
-        max_batch: int,
+        max_running: int,
         max_tokens: int,
+        chunk_size: int,
         record: Callable[[Launch], Launch],
     ) -> None:
         self._model, self._pool, self._page_size = model, pool, pool.shape[4]
-        smaller = (size for size in (1, 2, 4, 8, *range(16, max_batch, 16)) if size < max_batch)
-        self._sizes = [*smaller, max_batch]
-        pages = max_batch * -(-max_tokens // self._page_size)
-        self._inputs = torch.zeros(packed_size(max_batch, pages), dtype=torch.int32, device=pool.device)
-        self._logits = torch.empty(max_batch, model.config.vocab_size, device=pool.device)
-        self._batches = {size: Batch.viewing(self._inputs, [1] * size) for size in self._sizes}
-        # Largest first, so that the smaller ones fit in its memory.
-        self._replays = {size: record(self._launcher(size)) for size in reversed(self._sizes)}
+        self._max_running = max_running
+        streams = [size for size in (1, 2, 4, 8, *range(16, max_running, 16)) if size < max_running]
+        mixed = MIXED_ROWS[: 1 + bisect_left(MIXED_ROWS, chunk_size + max_running)]
+        # Each list is in order of size. A mixed step's padding is one more sequence.
+        self._decoding = [Outline(size, size, size, 0) for size in (*streams, max_running)]
+        self._mixed = [
+            Outline(rows, min(rows, max_running) + 1, min(rows, max_running) + 1, MOST_CHUNKS + 1)
+            for rows in mixed
+        ]
+        outlines = sorted(self._decoding + self._mixed, reverse=True)  # so the smaller reuse its memory
+        pages = max_running * -(-max_tokens // self._page_size)
+        packed = max(packed_size(outline, pages) for outline in outlines)
+        self._inputs = torch.zeros(packed, dtype=torch.int32, device=pool.device)
+        self._hidden = pool.new_empty(outlines[0].rows, model.config.hidden_size, dtype=model.dtype)
+        self._batches = {outline: Batch.viewing(self._inputs, outline) for outline in outlines}
+        self._replays = {outline: record(self._launcher(outline)) for outline in outlines}
 
-    def _launcher(self, size: int) -> Launch:
-        batch = self._load([], size)
+    def _launcher(self, outline: Outline) -> Launch:
+        batch = self._load([], outline)
 
         def launch() -> None:
-            self._logits[:size] = self._model.logits(self._model.forward(batch, self._pool))
+            self._hidden[: outline.rows] = self._model.forward(batch, self._pool)
 
         return launch
 
-    def _load(self, spans: list[Span], size: int) -> Batch:
-        packed = pack(spans, self._page_size, padding=size - len(spans))
+    def _load(self, spans: list[Span], outline: Outline) -> Batch:
+        spare = outline.sequences - len(spans)
+        padding = [1] * spare
+        if outline.chunks:
+            padding = [outline.rows - sum(len(span.tokens) for span in spans)] + [0] * (spare - 1)
+        packed = pack(spans, self._page_size, padding)
         self._inputs[: len(packed)].copy_(upload(packed, self._inputs.device))
-        return self._batches[size]
+        return self._batches[outline]
 
-    def covers(self, spans: list[Span]) -> bool:
-        # One that draws has no token of its prompt left to score.
-        return len(spans) <= self._sizes[-1] and all(len(span.tokens) == 1 and span.draws for span in spans)
+    def load(self, spans: list[Span]) -> Batch | None:
+        """Nothing, if no graph fits the step."""
+        step = Outline.of([len(span.tokens) for span in spans])
+        outlines = self._mixed if step.chunks else self._decoding
+        if step.sequences > self._max_running or step.chunks > MOST_CHUNKS or step.rows > outlines[-1].rows:
+            return None
+        if (
+            step.chunks
+            and sum(len(each.tokens) * each.end for each in spans if each.tokens[1:2]) > MOST_SCORES
+        ):
+            return None
+        return self._load(spans, next(each for each in outlines if each.rows >= step.rows))
 
-    def load(self, spans: list[Span]) -> Batch:
-        return self._load(spans, self._sizes[bisect_left(self._sizes, len(spans))])
-
-    def logits(self, batch: Batch) -> Tensor:
-        """Of the batch that was loaded last, padding included. Valid until the next call."""
-        self._replays[len(batch.tokens)]()
-        return self._logits
+    def hidden(self, batch: Batch) -> Tensor:
+        """The final states of the batch that was loaded last, padding included. Valid until the next call."""
+        self._replays[batch.outline]()
+        return self._hidden

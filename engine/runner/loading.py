@@ -30,7 +30,7 @@ from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.layers import kv_scales
 from engine.parallel.group import ALONE, Group, Meeting
-from engine.runner.graphs import CudaRecorder, DecodeGraphs
+from engine.runner.graphs import CudaRecorder, Graphs
 from engine.runner.probe import Probe
 from engine.runner.runner import Runner, allocate_pool, pool_buffer, view_pool
 from kvtransfer import Buffer
@@ -91,13 +91,13 @@ def probe_of(
     weights = SeededWeights(config, device) if settings.load_format == "dummy" else Checkpoint(folder, config)
     loader = WeightLoader(config, weights, kernels, dtype, device, group)
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize).per_rank(settings.tp)
-    return Probe(
-        settings, loader, layout, kv_dtype, settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
-    )
+    scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
+    chunk_size = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
+    return Probe(settings, loader, layout, kv_dtype, scales, chunk_size)
 
 
 def _load(probe: Probe, folder: Path) -> Loaded:
-    settings, loader, ours, kv_dtype, chunk = probe
+    settings, loader, ours, kv_dtype, scales, chunk = probe
     config, device, context = loader.config, loader.device, _context(settings, loader.config)
     memory = Memory(device.type, total_memory(device), loader.weight_bytes())
     pool_pages(settings, ours, memory, context)  # refuses what cannot fit, before any time is spent on it
@@ -108,7 +108,6 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     kernels, _, dropped = probe.prove()
     loader = dataclasses.replace(loader, kernels=kernels)
     log.info("loading %s of weights", size(memory.weights))
-    scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
     model = Decoder(loader, scales)
     memory = memory._replace(free=_warm_up(model, probe))
     pages = min(loader.group.gather_objects(pool_pages(settings, ours, memory, context)))
@@ -124,7 +123,7 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     pool, graphs = view_pool(buffer, ours, kv_dtype), None
     if kernels.name == "triton":
         log.info("capturing graphs")
-        graphs = DecodeGraphs(model, pool, settings.max_running_requests, longest, CudaRecorder())
+        graphs = Graphs(model, pool, settings.max_running_requests, longest, chunk, CudaRecorder())
 
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
     hardware, weight_format = hardware_name(device), config.weight_format

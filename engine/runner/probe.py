@@ -26,6 +26,8 @@ from engine.kernels.tuning.store import TimeStore
 from engine.kernels.tuning.tuner import Tuner
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.decoder import Decoder
+from engine.models.layers.kv_scales import KVScales
+from engine.runner.batches import batch_of
 from engine.runner.runner import ROWS_AT_ONCE, Runner, allocate_pool
 from engine.scheduler.step import Draw, History, Kind, Scoring, Span
 
@@ -54,6 +56,7 @@ class Probe(NamedTuple):
     loader: WeightLoader
     layout: KVLayout  # this rank's
     kv_dtype: torch.dtype
+    scales: list[KVScales] | None
     chunk_size: int
 
     def prove(self) -> Proof:
@@ -89,15 +92,19 @@ class Probe(NamedTuple):
         store = None if self.settings.deterministic else TimeStore(describe_setup(name, device))
         tuner = Tuner(self._kernels(name), device, store)
         loader = dataclasses.replace(self.loader, kernels=cast(Kernels[Any], tuner))
-        model, steps = Decoder(loader, layers=layers), list(self._steps())
+        model, steps = Decoder(loader, self.scales, layers), list(self._steps())
         pages = 1 + max(page for step in steps for span in step for page in span.pages)
         layout = msgspec.structs.replace(self.layout, layers=len(layers))
         pool = allocate_pool(layout, pages, self.kv_dtype, device)
         pool.copy_(torch.randn(pool.shape, generator=torch.Generator(device).manual_seed(0), device=device))
 
+        @torch.inference_mode()
         def exercise() -> None:
             for step in steps:
                 Runner(model, pool).run(step)
+                batch = batch_of(step, layout.page_size, device)
+                if name == "triton" and batch.outline.chunks:
+                    model.forward(dataclasses.replace(batch, sizes=None), pool)  # as a graph will run it
 
         return tuner.tune(exercise, loader.group.gather_objects)
 

@@ -12,7 +12,7 @@ from engine.kernels.memory import host_memory, upload
 from engine.models.decoder import Decoder
 from engine.runner.batches import batch_of
 from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
-from engine.runner.graphs import DecodeGraphs
+from engine.runner.graphs import Graphs
 from engine.sampling.sampler import Drawn, choose, costliest_draw, score
 from engine.scheduler.step import HANDOFF, Kind, Result, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
@@ -43,7 +43,7 @@ def view_pool(buffer: Buffer, layout: KVLayout, dtype: torch.dtype) -> Tensor:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pool: Tensor, graphs: DecodeGraphs | None = None) -> None:
+    def __init__(self, model: Decoder, pool: Tensor, graphs: Graphs | None = None) -> None:
         self.model, self.pool, self._graphs = model, pool, graphs
         self._page_size = pool.shape[4]
         self._begun: Forward | None = None
@@ -100,25 +100,27 @@ class Runner:
                 self.pool[span.pages[span.start // self._page_size]] = self.pool[span.copy_from]
             if span.kind is HANDOFF and (used := span.end % self._page_size):
                 self.pool[span.pages[span.end // self._page_size], :, :, :, used:] = 0
-        graphs = self._graphs if self._graphs and self._graphs.covers(spans) else None
-        batch = graphs.load(spans) if graphs else batch_of(spans, self._page_size, self.model.device)
+        padded = self._graphs and self._graphs.load(spans)
+        batch = padded or batch_of(spans, self._page_size, self.model.device)
         if any(span.tokens[0] < 0 for span in spans):
             self._fill_in(batch.tokens, drawn)
-        if graphs:
-            return graphs.logits(batch)[: len(spans)], {}
         ends = list(accumulate(len(span.tokens) for span in spans))
         rows = [end - 1 for end, span in zip(ends, spans, strict=True) if span.draws]
         wanted = (
             upload(torch.tensor(rows, dtype=torch.int64), self.model.device) if len(rows) < ends[-1] else None
         )
-        if any(span.scoring for span in spans):
-            hidden = self.model.forward(batch, self.pool)
+        if padded or any(span.scoring for span in spans):
+            hidden = (
+                self._graphs.hidden(batch)
+                if self._graphs and padded
+                else self.model.forward(batch, self.pool)
+            )
             scored = {
                 at: self._score(hidden[ends[at] - len(span.tokens) + span.scoring.row :], span.scoring)
                 for at, span in enumerate(spans)
                 if span.scoring
             }
-            hidden = hidden if wanted is None else hidden[wanted]
+            hidden = hidden[: ends[-1]] if wanted is None else hidden[wanted]
         else:
             hidden, scored = self.model.forward(batch, self.pool, wanted), {}
         if not rows:

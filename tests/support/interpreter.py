@@ -7,15 +7,18 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from engine.kernels.triton import kernel_set
+from engine.kernels.triton.card import H100, Card
 
 TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
 _patch_lang, _patched_for = interpreter._patch_lang, set()
 
 
-def prepare(monkeypatch, programs=12):
-    # Each program costs milliseconds, and most of a short context's 32 parts are empty.
-    monkeypatch.setattr(kernel_set, "BUSY_PROGRAMS", programs)
+def card_of(device):
+    """Grids follow the card, and in the interpreter each program costs milliseconds."""
+    return Card.of(device) if torch.device(device).type == "cuda" else H100._replace(multiprocessors=2)
+
+
+def prepare(monkeypatch):
     # Its own rounding to FP8 loses the carry into the exponent, so that 1.97 becomes 1. A GPU's does not.
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     # It checks each sum of integers for overflow, at ten times the sum's cost, and then drops the verdict.

@@ -13,6 +13,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
 from engine.kernels.choices import Choices
 from engine.kernels.draws import Draws, Sampled
+from engine.kernels.latent import absorbed_attention
 from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
 from engine.kernels.routing import Routing, choose_experts
@@ -120,6 +121,7 @@ class CpuKernels:
         return out
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        residual = residual.contiguous()
         out = torch.empty_like(residual)
         self._c.add_norm(
             self._threads, self._bf16, 0 if x is None else x.data_ptr(), residual.data_ptr(),
@@ -153,6 +155,8 @@ class CpuKernels:
             batch.lengths.shape[0], heads, kv_heads, dim, value_dim, rotated, window, float(scale),
         )  # fmt: skip
         return out
+
+    latent_attention = absorbed_attention
 
     def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
         words, pages = as_words(pool).flatten(2), pages.contiguous()

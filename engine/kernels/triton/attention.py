@@ -1,7 +1,8 @@
-"""Triton kernels for RoPE with the cache write, and for paged attention.
+"""The Triton kernels of paged attention. They find their work in the batch's tensors, and not in their grids.
 
-`cache` points at one layer's keys in page 0, head 0. Strides count items. A value has DIM items.
-With a TAIL, attention is latent: a key is its value and then TAIL rotated items, and is read only once.
+`cache` points at one layer's keys in page 0, head 0, and strides count items. A row is one head of one
+token, and `scale` is for base 2. A value has DIM items. With a TAIL, attention is latent: a key is its value
+and then TAIL rotated items, and is read only once.
 """
 
 import triton
@@ -9,182 +10,311 @@ import triton.language as tl
 
 # Triton compiles a kernel anew for each alignment that it sees, and for integers that are 1 or a
 # multiple of 16. These arguments differ from step to step, and a request must not wait for a compiler.
-VARYING = ["starts", "lengths", "table_starts", "table", "first_sequence", "partitions"]
+VARYING = ["starts", "lengths", "table_starts", "table", "sequences"]
+
+Tensors = tuple[tl.tensor, ...]  # quoted below, since Triton refuses a name that it cannot hash
 
 
 @triton.jit
-def _put(target: tl.tensor, items: tl.tensor, mask: tl.tensor) -> None:
-    if target.dtype.element_ty == tl.float8e4nv:
-        items = tl.clamp(items.to(tl.float32), -448.0, 448.0)
-    tl.store(target, items.to(target.dtype.element_ty), mask)
+def _units(count: tl.tensor, length: tl.tensor, measure: "Tensors", STREAMS: tl.constexpr) -> tl.tensor:
+    """A sequence's work: for a stream the blocks of keys that it sees, and for a chunk its blocks of rows."""
+    if STREAMS:
+        window, block = measure
+        units = tl.where(count == 1, tl.cdiv(tl.maximum(1, tl.minimum(length, window)), block), 0)
+    else:
+        fewest, group, block = measure
+        units = tl.where(count >= fewest, tl.cdiv(count * group, block), 0)
+    return units
 
 
 @triton.jit
-def _rotate(
-    origin: tl.tensor,
-    target: tl.tensor,
-    cosine: tl.tensor,
-    sine: tl.tensor,
-    mask: tl.tensor,
-    HALF: tl.constexpr,
-) -> None:
-    low = tl.load(origin, mask, 0.0).to(tl.float32)
-    high = tl.load(origin + HALF, mask, 0.0).to(tl.float32)
-    _put(target, (low * cosine - high * sine).to(origin.dtype.element_ty), mask)
-    _put(target + HALF, (high * cosine + low * sine).to(origin.dtype.element_ty), mask)
+def _locate(unit: tl.tensor, batch: "Tensors", measure: "Tensors", STREAMS: tl.constexpr) -> "Tensors":
+    """The sequence that has this unit of all the batch's, the units before that sequence, and their total."""
+    starts, lengths, sequences = batch
+    sequence, before, total = 0, 0, 0
+    for first in range(0, sequences, 256):
+        each = first + tl.arange(0, 256)
+        inside = each < sequences
+        counts = tl.load(starts + each + 1, inside, 0) - tl.load(starts + each, inside, 0)
+        units = _units(counts, tl.load(lengths + each, inside, 0), measure, STREAMS)
+        passed = total + tl.cumsum(units, 0) <= unit
+        sequence += tl.sum(passed.to(tl.int32))
+        before += tl.sum(tl.where(passed, units, 0))
+        total += tl.sum(units)
+    return sequence, before, total
 
 
-@triton.jit(do_not_specialize=["slots"])
-def rotate_and_cache(
-    qkv: tl.tensor,
-    cache: tl.tensor,
-    rotation: tl.tensor,
-    slots: tl.tensor,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+@triton.jit
+def _load(at: tl.tensor, real: tl.tensor | None, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """COUNT items from each address that is `real`, and zeros for the rest."""
+    items = tl.arange(0, BLOCK)[None, :]
+    if real is not None:
+        block = tl.load(at[:, None] + items, real[:, None] & (items < COUNT), 0.0)
+    elif COUNT < BLOCK:
+        block = tl.load(at[:, None] + items, items < COUNT, 0.0)
+    else:
+        block = tl.load(at[:, None] + items)
+    return block
+
+
+@triton.jit
+def _begin(
+    at: tl.tensor,
+    real: tl.tensor,
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-) -> None:
-    """One program for each token and KV head. Queries are rotated in place."""
-    WIDTH: tl.constexpr = DIM + TAIL
-    HALF: tl.constexpr = (TAIL if TAIL else DIM) // 2
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    pairs, members = tl.arange(0, BLOCK_HALF)[None, :], tl.arange(0, BLOCK_GROUP)[:, None]
-    inside, turning = pairs < HALF, WIDTH - 2 * HALF + pairs
-    cosine = tl.load(rotation + token * 2 * HALF + pairs, inside, 0.0)
-    sine = tl.load(rotation + token * 2 * HALF + HALF + pairs, inside, 0.0)
-    row = qkv + token * (GROUP + (1 if TAIL else 2)) * KV_HEADS * WIDTH
-    queries = row + (kv_head * GROUP + members) * WIDTH + turning
-    _rotate(queries, queries, cosine, sine, inside & (members < GROUP), HALF)
+    BLOCK_TAIL: tl.constexpr,
+) -> tuple["Tensors", "Tensors"]:
+    """The rows' queries, and the state of a softmax over no keys."""
+    query = _load(at, real, DIM, BLOCK_DIM)
+    tail = _load(at + DIM, real, TAIL, BLOCK_TAIL) if TAIL else query
+    peak = tl.full(real.shape, -1e30, tl.float32)  # finite, since a window can hide a whole block
+    return (query, tail), (peak, tl.zeros(real.shape, tl.float32), tl.zeros(query.shape, tl.float32))
 
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot >= 0:  # not a graph's padding
-        key = row + (GROUP * KV_HEADS + kv_head) * WIDTH
-        kept = cache + (slot // PAGE_SIZE * KV_HEADS + kv_head) * HEAD_STRIDE + slot % PAGE_SIZE * WIDTH
-        _rotate(key + turning, kept + turning, cosine, sine, inside, HALF)
-        dims = tl.arange(0, BLOCK_DIM)
-        value = tl.load(key + (0 if TAIL else KV_HEADS * DIM) + dims, dims < DIM)
-        _put(kept + (0 if TAIL else PAGE_SIZE * DIM) + dims, value, dims < DIM)
+
+@triton.jit
+def _fold(
+    state: "Tensors",
+    queries: "Tensors",
+    source: "Tensors",
+    span: "Tensors",
+    positions: tl.tensor,
+    scale: float,
+    MASKED: tl.constexpr,
+    DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    LATENT: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> "Tensors":
+    """Adds a span of keys to a running softmax. Unless MASKED, it is whole blocks that every row sees.
+
+    With LATENT, keys and values have been expanded and lie in order, and only the tails are still the ends
+    of latents of that width.
+    """
+    peak, total, result = state
+    query, query_tail = queries
+    first, end = span
+    cache, lookup, stride = source
+    for block in range(first, end, BLOCK_KEYS):
+        keys = block + tl.arange(0, BLOCK_KEYS)
+        present = keys < end if MASKED else None
+        if LATENT:
+            at = cache + keys * DIM
+            tails, values = lookup + keys * LATENT + LATENT - TAIL, at + stride
+        else:
+            page = tl.load(lookup + keys // PAGE_SIZE, keys < end, 0).to(tl.int64)
+            at = cache + (page * stride + keys % PAGE_SIZE * (DIM + TAIL))
+            tails, values = at + DIM, at + PAGE_SIZE * DIM
+        key = _load(at, present, DIM, query.shape[1]).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if TAIL:
+            key_tail = _load(tails, present, TAIL, query_tail.shape[1]).to(query.dtype)
+            scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+        value = key if TAIL and not LATENT else _load(values, present, DIM, query.shape[1]).to(query.dtype)
+        if MASKED:
+            seen = keys[None, :] <= positions
+            if WINDOW:
+                seen &= keys[None, :] > positions - WINDOW
+            scores = tl.where(seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, shrink = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        result = tl.dot(weights.to(value.dtype), value, result * shrink[:, None], input_precision="ieee")
+        total = total * shrink + tl.sum(weights, 1)
+        peak = new_peak
+    return peak, total, result
+
+
+@triton.jit
+def _finish(state: "Tensors", out: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Stores the rows' results, and returns the logarithms of their weights' sums."""
+    peak, total, result = state
+    total, dims = tl.where(total > 0, total, 1.0), tl.arange(0, result.shape[1])[None, :]  # padding has none
+    tl.store(out[:, None] + dims, result / total[:, None], real[:, None] & (dims < DIM))
+    return peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=VARYING)
-def attend(
-    qkv: tl.tensor,
+def attend_streams(
+    queries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     log_totals: tl.tensor,
+    sharers: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     table_starts: tl.tensor,
     table: tl.tensor,
-    first_sequence: int,
-    partitions: int,
+    sequences: int,
+    query_stride: int,
+    head_stride: int,
     scale: float,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
-    PARTITIONED: tl.constexpr,
+    LEAST_BLOCKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
 ) -> None:
-    """One program for each block of rows, KV head and sequence. A row is one head of one token.
+    """For the one-token sequences. Their contexts are laid end to end, and cut into equal stretches.
 
-    With PARTITIONED the sequence has one token, each of its context's `partitions` has a program, and
-    `out` and `log_totals` get each one's result for `merge`. `scale` is for base 2.
+    A program takes one stretch, for one block of one KV head's rows. A context that lies within the stretch
+    goes to `out`. The one that it ends and the one that it begins are its two `parts`, for `merge`.
     """
-    WIDTH: tl.constexpr = DIM + TAIL
-    index, kv_head, sequence = tl.program_id(0), tl.program_id(1), first_sequence + tl.program_id(2)
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    length = tl.load(lengths + sequence)
-    pages = table + tl.load(table_starts + sequence)
-    if PARTITIONED:
-        first_row, part = index // partitions * BLOCK_ROWS, index % partitions
-    else:
-        first_row = (tl.num_programs(0) - 1 - index) * BLOCK_ROWS  # the longest rows start first
-        if first_row >= count * GROUP:
-            return
-    first_key, end = 0, length - count + tl.minimum(count, tl.cdiv(first_row + BLOCK_ROWS, GROUP))
-    if WINDOW:
-        first_key = tl.maximum(0, length - count + first_row // GROUP + 1 - WINDOW) // BLOCK_KEYS * BLOCK_KEYS
-    if PARTITIONED:
-        stretch = tl.cdiv(tl.cdiv(length - first_key, partitions), BLOCK_KEYS) * BLOCK_KEYS
-        first_key += part * stretch
-        end = tl.minimum(length, first_key + stretch)
-
-    rows, dims = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)[None, :]
-    real = (rows < count * GROUP)[:, None]
-    positions = (length - count + rows // GROUP)[:, None]
-    tokens, members = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-    queries = qkv + ((tokens * (GROUP + (1 if TAIL else 2)) * KV_HEADS + members) * WIDTH)[:, None]
-    query = tl.load(queries + dims, real & (dims < DIM), 0.0)
-    if TAIL:
-        tail = DIM + tl.arange(0, BLOCK_TAIL)[None, :]
-        query_tail = tl.load(queries + tail, real & (tail < WIDTH), 0.0)
-
-    peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, since a window can hide a whole block
-    total = tl.zeros([BLOCK_ROWS], tl.float32)
-    result = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
-    for block in range(first_key, end, BLOCK_KEYS):
-        keys = block + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(pages + keys // PAGE_SIZE, keys < end, 0).to(tl.int64)
-        at = cache + ((page * KV_HEADS + kv_head) * HEAD_STRIDE + keys % PAGE_SIZE * WIDTH)[:, None]
-        present = (keys < end)[:, None]
-        key = tl.load(at + dims, present & (dims < DIM), 0.0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if TAIL:
-            key_tail = tl.load(at + tail, present & (tail < WIDTH), 0.0).to(query.dtype)
-            scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
-            values = key
-        else:
-            values = tl.load(at + PAGE_SIZE * DIM + dims, present & (dims < DIM), 0.0).to(query.dtype)
-        seen = keys[None, :] <= positions
-        if WINDOW:
-            seen &= keys[None, :] > positions - WINDOW
-        scores = tl.where(seen, scores * scale, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        result = tl.dot(weights.to(values.dtype), values, result * shrink[:, None], input_precision="ieee")
-        total = total * shrink + tl.sum(weights, 1)
-        peak = new_peak
-
-    total = tl.where(total > 0, total, 1.0)  # a part can be empty
-    heads = tokens * KV_HEADS * GROUP + members
-    if PARTITIONED:
-        heads = heads * partitions + part
-        tl.store(log_totals + heads, peak + tl.log2(total), rows < GROUP)
-    tl.store(out + heads[:, None] * DIM + dims, result / total[:, None], real & (dims < DIM))
+    kv_head, program = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    members = tl.program_id(0) // KV_HEADS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    heads, real = kv_head * GROUP + members, members < GROUP
+    batch, measure = (starts, lengths, sequences), (WINDOW if WINDOW else 1 << 30, BLOCK_KEYS)
+    units = _locate(0, batch, measure, True)[2]
+    stretch = tl.maximum(LEAST_BLOCKS, tl.cdiv(units, tl.num_programs(1)))
+    begin, stop = program * stretch, tl.minimum(units, (program + 1) * stretch)
+    if begin >= stop:
+        return
+    sequence, before, _ = _locate(begin, batch, measure, True)
+    while before < stop:
+        token, length = tl.load(starts + sequence), tl.load(lengths + sequence)
+        blocks = _units(tl.load(starts + sequence + 1) - token, length, measure, True)
+        if blocks > 0:
+            oldest = tl.maximum(0, length - measure[0])
+            first = oldest + tl.maximum(0, begin - before) * BLOCK_KEYS
+            end = tl.minimum(length, oldest + tl.minimum(blocks, stop - before) * BLOCK_KEYS)
+            at = queries + token.to(tl.int64) * query_stride + heads * (DIM + TAIL)
+            query, state = _begin(at, real, DIM, TAIL, BLOCK_DIM, BLOCK_TAIL)
+            pages = table + tl.load(table_starts + sequence)
+            source = (
+                cache + kv_head.to(tl.int64) * head_stride,
+                pages,
+                tl.cast(head_stride, tl.int64) * KV_HEADS,
+            )
+            state = _fold(
+                state, query, source, (first, end), end - 1, scale,
+                True, DIM, TAIL, 0, PAGE_SIZE, 0, BLOCK_KEYS,
+            )  # fmt: skip
+            opener, closer = before // stretch, (before + blocks - 1) // stretch
+            if opener == closer:
+                _finish(state, out + (token.to(tl.int64) * GROUP * KV_HEADS + heads) * DIM, real, DIM)
+            else:
+                part = (2 * program + (program == opener)) * GROUP * KV_HEADS + heads
+                tl.store(log_totals + part, _finish(state, parts + part * DIM, real, DIM), real)
+            tl.store(sharers + 2 * sequence, opener)
+            tl.store(sharers + 2 * sequence + 1, closer)
+        sequence, before = sequence + 1, before + blocks
 
 
-@triton.jit(do_not_specialize=["partitions"])
+@triton.jit(do_not_specialize=["starts"])
 def merge(
+    out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    out: tl.tensor,
-    partitions: int,
+    sharers: tl.tensor,
+    starts: tl.tensor,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    BLOCK_PARTITIONS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One program for each token and head: the mean of its parts, weighted by their share of attention."""
-    head = tl.program_id(0).to(tl.int64)
-    each, dims = tl.arange(0, BLOCK_PARTITIONS), tl.arange(0, BLOCK_DIM)
-    at = head * partitions + each
-    logs = tl.load(log_totals + at, each < partitions, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    values = tl.load(
-        parts + at[:, None] * DIM + dims[None, :], (each < partitions)[:, None] & (dims < DIM)[None, :], 0.0
-    )
-    mean = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * DIM + dims, mean, dims < DIM)
+    """For a stream that programs shared: the mean of its parts, weighted by their shares of its attention."""
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    token, dims = tl.load(starts + sequence), tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    opener, closer = tl.load(sharers + 2 * sequence), tl.load(sharers + 2 * sequence + 1)
+    if tl.load(starts + sequence + 1) - token != 1 or opener == closer:
+        return
+    peak, total, result = -1e30, 0.0, tl.zeros([BLOCK_DIM], tl.float32)
+    for first in range(opener, closer + 1, BLOCK_PARTS):
+        programs = first + tl.arange(0, BLOCK_PARTS)
+        part, there = (2 * programs + (programs == opener)) * HEADS + head, programs <= closer
+        logs = tl.load(log_totals + part, there, float("-inf"))
+        values = tl.load(parts + part[:, None] * DIM + dims[None, :], there[:, None] & (dims < DIM), 0.0)
+        new_peak = tl.maximum(peak, tl.max(logs))
+        weights, shrink = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        result = result * shrink + tl.sum(weights[:, None] * values, 0)
+        total = total * shrink + tl.sum(weights)
+        peak = new_peak
+    tl.store(out + (token.to(tl.int64) * HEADS + head) * DIM + dims, result / total, dims < DIM)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "fewest", "kv_heads"])
+def attend_chunks(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    latents: tl.tensor | None,
+    out: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    table_starts: tl.tensor,
+    table: tl.tensor,
+    sequences: int,
+    fewest: int,
+    kv_heads: int,
+    query_stride: int,
+    out_stride: int,
+    head_stride: int,
+    scale: float,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    LATENT: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MASK_ALL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr,
+) -> None:
+    """For the sequences of `fewest` tokens or more: one program for each block of one KV head's rows.
+
+    With LATENT, `cache` is [k|v][head][slot][item] and `latents` is [slot][item], both for these sequences'
+    pages in the table's order.
+    """
+    kv_head = tl.program_id(0) % kv_heads
+    unit = (tl.num_programs(0) - 1 - tl.program_id(0)) // kv_heads  # the longest rows start first
+    sequence, before, units = _locate(unit, (starts, lengths, sequences), (fewest, GROUP, BLOCK_ROWS), False)
+    if unit >= units:
+        return
+    start, length = tl.load(starts + sequence), tl.load(lengths + sequence)
+    count, first_row = tl.load(starts + sequence + 1) - start, (unit - before) * BLOCK_ROWS
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    tokens, heads = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    real, positions = rows < count * GROUP, (length - count + rows // GROUP)[:, None]
+    at = queries + tokens * query_stride + heads * (DIM + TAIL)
+    query, state = _begin(at, real, DIM, TAIL, BLOCK_DIM, BLOCK_TAIL)
+
+    cache, stride = cache + kv_head.to(tl.int64) * head_stride, tl.cast(head_stride, tl.int64) * kv_heads
+    if LATENT:
+        slot = (tl.load(table_starts + sequence) - tl.load(table_starts)) * PAGE_SIZE
+        source = cache + slot * DIM, latents + slot * LATENT, stride
+    else:
+        source = cache, table + tl.load(table_starts + sequence), stride
+    lowest = length - count + first_row // GROUP  # the first row's position
+    first, end = 0, tl.maximum(0, length - count + tl.minimum(count, tl.cdiv(first_row + BLOCK_ROWS, GROUP)))
+    if WINDOW:
+        first = tl.maximum(0, lowest + 1 - WINDOW) // BLOCK_KEYS * BLOCK_KEYS
+    if not MASK_ALL:
+        # Only the blocks on the diagonal, and those at a window's far edge, hide a key from some row.
+        if WINDOW:
+            edge = tl.minimum(end, tl.cdiv(tl.maximum(0, end - WINDOW), BLOCK_KEYS) * BLOCK_KEYS)
+            state = _fold(
+                state, query, source, (first, edge), positions, scale,
+                True, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, BLOCK_KEYS,
+            )  # fmt: skip
+            first = edge
+        diagonal = tl.maximum(first, tl.maximum(0, lowest + 1) // BLOCK_KEYS * BLOCK_KEYS)
+        state = _fold(
+            state, query, source, (first, diagonal), positions, scale,
+            False, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, BLOCK_KEYS,
+        )  # fmt: skip
+        first = diagonal
+    state = _fold(
+        state, query, source, (first, end), positions, scale,
+        True, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, BLOCK_KEYS,
+    )  # fmt: skip
+    _finish(state, out + tokens * out_stride + heads * DIM, real, DIM)

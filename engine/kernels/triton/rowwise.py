@@ -13,12 +13,14 @@ def add_norm(
     epsilon: float,
     ADD: tl.constexpr,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(residual + at, inside, 0.0)
+    row = tl.program_id(0).to(tl.int64)
+    at = row * WIDTH + columns
+    total = tl.load(residual + row * STRIDE + columns, inside, 0.0)
     if ADD:
         total = (total.to(tl.float32) + tl.load(x + at, inside, 0.0).to(tl.float32)).to(total.dtype)
         tl.store(residual + at, total, inside)

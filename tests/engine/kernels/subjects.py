@@ -6,7 +6,6 @@ import torch
 from engine.kernels import cpu
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
-from engine.kernels.triton import kernel_set
 
 ORACLE = TorchKernels()
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -20,9 +19,14 @@ INTERPRETED_32, INTERPRETED_16 = ("interpreter", F32), ("interpreter", F16)
 
 class Subject:
     def __init__(self, name, dtype):
+        # Not before pytest has been configured, which switches Triton's interpreter on.
+        from engine.kernels.triton import kernel_set
+        from tests.support.interpreter import card_of
+
         self.dtype, self.device = dtype, torch.device("cuda" if name == "cuda" else "cpu")
+        self.interpreted = name == "interpreter"
         if name in ("cuda", "interpreter"):
-            self.kernels = kernel_set.TritonKernels()
+            self.kernels = kernel_set.TritonKernels(card=card_of(self.device))
         else:
             self.kernels = cpu.CpuKernels(name, dtype, threads=2)
         torch.manual_seed(0)

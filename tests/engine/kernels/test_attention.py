@@ -1,16 +1,21 @@
 import random
+import sys
 from array import array
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import FP8
-from engine.kernels.triton import kernel_set
+from engine.kernels.triton import attending, flash_infer
+from engine.kernels.triton.card import H100
 from engine.models.layers.rope import rotation
 from engine.runner.batches import batch_of
 from engine.scheduler.step import Kind, Span
 from tests.engine.kernels.subjects import (
+    GPU_CASES,
     INTERPRETED_16,
     INTERPRETED_32,
     NATIVE,
@@ -57,7 +62,6 @@ SHAPES = {
     "wide-group": Shape(20, 1, 80, 1),
     "window": Shape(2, 1, 32, 16, window=37),
     "fp8": Shape(2, 2, 42, 16, window=150, fp8=True),
-    "latent": Shape(2, 1, 50, 5, tail=10),
 }
 STEPS = {
     "decode": [(0, 1), (15, 1), (16, 1), (200, 1)],
@@ -99,18 +103,125 @@ def test_interpreted_attention_in_small_blocks(subject, shape):
         (SHAPES["llama"], [(70, 1), (63, 33)]),
         (Shape(2, 1, 32, 16, window=37), [(0, 66)]),
         (SHAPES["fp8"], [(220, 1), (220, 3)]),
-        (SHAPES["latent"], [(70, 1), (63, 3)]),
+        (Shape(1, 1, 32, 16, window=300), [(400, 70)]),
     ],
-    ids=["llama", "window", "fp8", "latent"],
+    ids=["llama", "window", "fp8", "wide-window"],
 )
 def test_interpreted_attention_in_large_blocks(subject, shape, step):
     check_attention(subject, shape, step)
 
 
+@only_on(INTERPRETED_16)
+@pytest.mark.parametrize("window", [0, 100])
+def test_streams_of_any_lengths_share_the_programs(subject, window):
+    """Stretches begin and end inside contexts and at their edges, with prompts between the streams."""
+    lengths = [700, 3, 63, 127, 40, 0, 64, 300]
+    step = [(cached, 2 if cached == 40 else 1) for cached in lengths]
+    check_attention(subject, Shape(2, 1, 16, 16, window), step)
+
+
+@only_on(INTERPRETED_16)
+def test_more_sequences_than_are_searched_at_once(subject):
+    check_attention(subject, Shape(1, 1, 16, 4), [(1, 1)] * 255 + [(0, 2), (70, 1), (3, 2)])
+
+
+def check_latent(subject, shape, plain, step):
+    """`shape` is the cache's, and `plain` the width of a head's query, less its tail, and of its value."""
+    _, angles, pool, batch = scene(subject, shape, step)
+    rows, rank = len(angles), shape.dim - shape.tail
+    queries, keys = (
+        subject.randn(rows, shape.heads * (plain + shape.tail)),
+        subject.randn(rows, shape.dim + 16),
+    )
+    absorb = subject.matrix((shape.heads, shape.dim, plain + shape.tail))
+    absorb.values[:, rank:], absorb.values[:, :, plain:] = 0, 0
+    absorb.values[:, rank:, plain:] = torch.eye(shape.tail)
+    values = subject.matrix((shape.heads, plain, rank))
+    scales = (2.0 ** torch.randint(-2, 1, [shape.dim])).to(subject.device) if shape.fp8 else None
+    if shape.fp8:
+        scales[rank:] = scales[rank : rank + shape.tail // 2].repeat(2)
+    form = LatentForm(subject.randn(rank), 1e-6, shape.dim**-0.5, scales)
+    results = []
+    for kernels in (subject.kernels, ORACLE):
+        ours, matrices = pool.clone(), map(kernels.pack, (absorb, values))
+        out = kernels.latent_attention(queries.clone(), keys[:, 16:], *matrices, angles, ours, 1, batch, form)
+        results.append((out, ours))
+    assert not results[1][0].isnan().any()
+    for ours, expected in zip(*results, strict=True):
+        subject.check(ours, expected, 0.13 if shape.fp8 else None)  # a normed latent may round either way
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_latent_attention(subject, fp8):
+    check_latent(subject, Shape(2, 1, 50, 5, tail=10, fp8=fp8), 12, [(0, 1), (70, 1), (63, 18), (5, 1)])
+
+
 @only_on(*NATIVE, INTERPRETED_16)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_latent_attention_at_deepseeks_width(subject, fp8):
-    check_attention(subject, Shape(40, 1, 576, 16, tail=64, fp8=fp8), [(33, 1), (15, 2)])
+    check_latent(
+        subject,
+        Shape(2 if subject.interpreted else 40, 1, 576, 16, tail=64, fp8=fp8),
+        128,
+        [(33, 1), (15, 2)],
+    )
+
+
+@only_on(*GPU_CASES, INTERPRETED_32, INTERPRETED_16)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_long_latent_prompts_are_expanded_a_few_heads_at_a_time(subject, monkeypatch, fp8):
+    step = [(20, 1), (7, 1), (63, 40), (5, 1), (0, 33)]
+    monkeypatch.setattr(attending, "QUERIES_TO_EXPAND", 30)
+    monkeypatch.setattr(attending, "EXPANDED_BYTES", 2 * 2 * 152 * 12 * subject.dtype.itemsize)
+    check_latent(subject, Shape(3, 1, 50, 8, tail=10, fp8=fp8), 12, step)
+    assert any("expanded" in decision for decision in subject.kernels.choices.asked)
+
+
+class PlainFlashInfer:
+    """Stands in for FlashInfer's wrapper, which needs a GPU, and does what its manual says."""
+
+    plans = 0
+
+    def __init__(self, workspace, kv_layout):
+        assert kv_layout == "HND"
+
+    def plan(self, rows, page_bounds, pages, last_pages, heads, kv_heads, dim, page_size, **options):
+        PlainFlashInfer.plans += 1
+        self.planned = rows.tolist(), page_bounds.tolist(), pages, (last_pages - page_size).tolist(), options
+
+    def run(self, queries, cache, out):
+        rows, bounds, pages, unused, options = self.planned
+        for at, short in enumerate(unused):
+            keys, values = (
+                each[pages[bounds[at] : bounds[at + 1]]].transpose(0, 1).flatten(1, 2) for each in cache
+            )
+            length, ours = keys.shape[1] + short, slice(rows[at], rows[at + 1])
+            behind = torch.arange(length)[rows[at] - rows[at + 1] :, None] - torch.arange(length)
+            seen = (behind >= 0) & ((behind <= options["window_left"]) | (options["window_left"] < 0))
+            out[ours] = torch.nn.functional.scaled_dot_product_attention(
+                queries[ours].transpose(0, 1), keys[:, :length], values[:, :length], seen,
+                scale=options["sm_scale"], enable_gqa=True,
+            ).transpose(0, 1)  # fmt: skip
+
+
+@only_on(INTERPRETED_16)
+@pytest.mark.parametrize("window", [0, 20])
+def test_flashinfer_is_given_the_prompts_and_plans_once_for_each_step(subject, monkeypatch, window):
+    monkeypatch.setattr(flash_infer, "installed", lambda: True)
+    monkeypatch.setattr(PlainFlashInfer, "plans", 0)
+    library = SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=PlainFlashInfer)
+    monkeypatch.setitem(sys.modules, "flashinfer", library)
+    monkeypatch.setattr(
+        subject.kernels.choices, "pick", lambda _, ways: ways.get("flashinfer") or next(iter(ways.values()))
+    )
+    for step in ([(40, 1), (30, 18), (3, 1), (0, 5)], [(0, 3)]):
+        qkv, angles, pool, batch = scene(subject, Shape(4, 2, 64, 16), step)
+        for layer in range(2):
+            expected = ORACLE.attention(qkv.clone(), angles, pool.clone(), layer, batch, 0.1, window)
+            subject.check(
+                subject.kernels.attention(qkv.clone(), angles, pool, layer, batch, 0.1, window), expected
+            )
+    assert PlainFlashInfer.plans == 2
 
 
 def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(subject):
@@ -128,8 +239,8 @@ def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(subject):
 
 
 @only_on(*NATIVE, INTERPRETED_16)
-def test_attention_over_a_long_context_with_sharp_scores(subject, monkeypatch):
-    monkeypatch.setattr(kernel_set, "BUSY_PROGRAMS", kernel_set.MAX_PARTITIONS)  # for the most partitions
+def test_attention_over_a_long_context_with_sharp_scores(subject):
+    subject.kernels._card = H100._replace(multiprocessors=14)  # for more parts than are merged at once
     qkv, angles, pool, batch = scene(subject, Shape(2, 1, 64, 16), [(4200, 1)])
     expected = ORACLE.attention(qkv.clone(), angles, pool.clone(), 0, batch, 0.5, 0)
     ours = subject.kernels.attention(qkv, angles, pool, 0, batch, 0.5, 0)

@@ -33,8 +33,8 @@ def first_layer(worker, tokens):
 @pytest.mark.parametrize("kernels", ["torch", "auto", "interpreter"])
 def test_keys_and_values_far_outside_fp8s_range_give_the_same_answer(tmp_path, monkeypatch, family, kernels):
     if kernels == "interpreter":
-        interpreter.prepare(monkeypatch, programs=1)
-        kernels = TritonKernels()
+        interpreter.prepare(monkeypatch)
+        kernels = TritonKernels(card=interpreter.card_of("cpu"))
     folder = save_model(tmp_path, family, num_hidden_layers=1, initializer_range=0.1)
     expected = oracle_logits(folder, TOKENS, 2)
     stretch_kv(folder)

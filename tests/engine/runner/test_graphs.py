@@ -1,4 +1,4 @@
-"""Decode graphs: really captured on a GPU, and run eagerly in the interpreter for their padding."""
+"""Graphs: really captured on a GPU, and run eagerly in the interpreter for their padding."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine.kernels.triton.kernel_set import TritonKernels
-from engine.runner.graphs import CudaRecorder, DecodeGraphs
+from engine.runner.graphs import CudaRecorder, Graphs
 from engine.runner.runner import Runner
 from tests.support import interpreter
 from tests.support.fp8 import save_fp8
@@ -18,16 +18,30 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture
 def device(request, monkeypatch):
     if request.param == "cpu":
-        interpreter.prepare(monkeypatch, programs=1)
+        interpreter.prepare(monkeypatch)
     return request.param
+
+
+def triton_on(device, deterministic=False):
+    return TritonKernels(deterministic, interpreter.card_of(device))
+
+
+def with_graphs(eager, max_running, max_tokens):
+    """Returns a runner, and a list that grows with each replay."""
+    record, replays = CudaRecorder() if eager.pool.is_cuda else lambda launch: launch, []
+
+    def counted(launch):
+        replay = record(launch)
+        return lambda: replays.append(replay())
+
+    graphs = Graphs(eager.model, eager.pool, max_running, max_tokens, 16, counted)
+    return Runner(eager.model, eager.pool, graphs), replays
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_padded_steps_give_transformers_logits_and_touch_no_other_page(tiny, device):
-    eager = make_runner(tiny, TritonKernels(), device=device)
-    record = CudaRecorder() if device == "cuda" else lambda launch: launch
-    graphs = DecodeGraphs(eager.model, eager.pool, 6, 48, record)
-    runner = Runner(eager.model, eager.pool, graphs)
+    eager = make_runner(tiny, triton_on(device), device=device)
+    runner, replays = with_graphs(eager, 6, 48)
     rng = random.Random(0)
     texts = [rng.choices(range(500), k=48) for _ in range(5)]
     pages = [[3 * index + 1, 3 * index + 2, 3 * index + 3] for index in range(5)]
@@ -35,25 +49,47 @@ def test_padded_steps_give_transformers_logits_and_touch_no_other_page(tiny, dev
     prefiller = Runner(make_runner(tiny, "torch", device=device).model, eager.pool)
     prefiller.forward([span(texts[index], 0, done[index], pages[index]) for index in range(5)])
 
-    for batch in ([0, 1, 2, 3, 4], [4, 2, 0], [3]):
-        step = [span(texts[index], done[index], done[index] + 1, pages[index]) for index in batch]
-        assert graphs.covers(step)
+    # By sequence, its new tokens. The mixed steps leave many rows of padding, one, and none.
+    for batch in (
+        dict.fromkeys(range(5), 1),
+        {4: 1, 2: 1, 0: 1},
+        {3: 1},
+        {1: 3, 3: 1},
+        {0: 1, 4: 14},
+        {1: 16},
+    ):
+        step = [span(texts[at], done[at], done[at] + count, pages[at]) for at, count in batch.items()]
         for index, logits in zip(batch, runner.forward(step).logits, strict=True):
-            done[index] += 1
+            done[index] += batch[index]
             expected = oracle_logits(tiny, texts[index][: done[index]])[-1]
             torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=0)
+    assert len(replays) == 6
     assert runner.pool[0].isnan().all()
     assert runner.pool[16:].isnan().all()
-    assert not graphs.covers(step * 7)
-    assert not graphs.covers([span(texts[0], 0, 2, pages[0])])
+
+
+@torch.inference_mode()
+def test_steps_that_no_graph_suits_are_left_alone(tiny):
+    eager, pages = make_runner(tiny, "torch"), range(4096)
+    graphs = Graphs(eager.model, eager.pool, 32, 1 << 16, 8192, lambda launch: launch)
+
+    def rows(*sequences):
+        batch = graphs.load(
+            [span([0] * (cached + new), cached, cached + new, pages) for cached, new in sequences]
+        )
+        return batch and len(batch.tokens)
+
+    assert [rows(*[(9, 1)] * count) for count in (3, 17, 32, 33)] == [4, 32, 32, None]
+    assert [rows((0, count)) for count in (2, 17, 257, 1024, 1025)] == [16, 32, 320, 1024, None]
+    assert [rows(*[(0, 2)] * count) for count in (16, 17)] == [32, None]
+    assert [rows(*[(60_000, 1)] * 31, (cached, 200)) for cached in (20_000, 30_000)] == [256, None]
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_experts_latents_and_fp8_weights_run_in_a_padded_step(tmp_path, device):
     source = save_model(tmp_path / "model", "deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0)
-    eager = make_runner(save_fp8(source, "block"), TritonKernels(), device=device)
-    record = CudaRecorder() if device == "cuda" else lambda launch: launch
-    runner = Runner(eager.model, eager.pool, DecodeGraphs(eager.model, eager.pool, 4, 16, record))
+    eager = make_runner(save_fp8(source, "block"), triton_on(device), device=device)
+    runner, _ = with_graphs(eager, 4, 16)
     texts = [[5, 6, 7], [8, 9, 10], [11, 12, 13]]
     runner.forward([span(text, 0, 2, [page]) for page, text in enumerate(texts, 1)])
     ours = runner.forward([span(text, 2, 3, [page]) for page, text in enumerate(texts, 1)]).logits
@@ -67,7 +103,7 @@ def test_the_deterministic_set_gives_the_same_bits_in_any_chunks_and_company(tmp
     folder = save_model(tmp_path, "mistral", num_hidden_layers=1, num_key_value_heads=1)
     tokens = list(range(24))
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
-    runner = make_runner(folder, TritonKernels(deterministic=True), dtype, device)
+    runner = make_runner(folder, triton_on(device, deterministic=True), dtype, device)
     [whole] = in_chunks(runner, tokens, [24], range(2))
     torch.testing.assert_close(whole, oracle_logits(folder, tokens)[-1], atol=0.3, rtol=0)
     assert torch.equal(whole, in_chunks(runner, tokens, [21, 24], range(2))[-1])
@@ -79,10 +115,9 @@ def test_the_deterministic_set_gives_the_same_bits_in_any_chunks_and_company(tmp
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_a_step_ahead_takes_its_tokens_from_the_device(tmp_path, device):
     folder = save_model(tmp_path, "llama", num_hidden_layers=1)
-    eager = make_runner(folder, TritonKernels(), device=device)
-    record = CudaRecorder() if device == "cuda" else lambda launch: launch
-    runner = Runner(eager.model, eager.pool, DecodeGraphs(eager.model, eager.pool, 2, 16, record))
-    # The streams change places, and then a prompt joins one of them, outside any graph.
+    eager = make_runner(folder, triton_on(device), device=device)
+    runner, _ = with_graphs(eager, 2, 16)
+    # The streams change places, and then a prompt joins one of them.
     steps = [
         [span([5], 0, 1, [0]), span([6], 0, 1, [1])],
         [span([0, ~1], 1, 2, [1]), span([0, ~0], 1, 2, [0])],

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from kvtransfer import hardware
 PATIENCE = timedelta(hours=6)
 
 Item = TypeVar("Item")
+Adder = Callable[[Tensor], Tensor]  # as `Group.sum`
 
 
 @contextlib.contextmanager
@@ -40,9 +41,12 @@ class Group(NamedTuple):
     shard: Shard
     device: torch.device
     in_order: bool = False  # the libraries add in an order that follows a tensor's size
+    adders: Mapping[tuple[torch.dtype, tuple[int, ...]], Adder] = {}  # by shape, where one beats the library
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """May overwrite `x`."""
+        if self.adders and (adder := self.adders.get((x.dtype, x.shape))):
+            return adder(x)
         if self.in_order and self.shard.size > 2 and x.is_floating_point():  # two add alike in any order
             first, *others = self._gather(x)
             return x.copy_(sum(others, first.float()))

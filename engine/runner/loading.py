@@ -105,8 +105,8 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     if text.tokenizer is None:
         log.warning("%s has no tokenizer.json, so prompts must be token ids", folder)
 
-    kernels, _, dropped = probe.prove()
-    loader = dataclasses.replace(loader, kernels=kernels)
+    kernels, group, _, dropped = probe.prove()
+    loader = dataclasses.replace(loader, kernels=kernels, group=group)
     log.info("loading %s of weights", size(memory.weights))
     model = Decoder(loader, scales)
     memory = memory._replace(free=_warm_up(model, probe))

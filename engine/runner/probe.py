@@ -8,6 +8,7 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple, cast
 
@@ -23,10 +24,13 @@ from engine.kernels.choose import choose_kernels, hardware_name, slower_set
 from engine.kernels.interface import Kernels
 from engine.kernels.tuning.findings import Findings
 from engine.kernels.tuning.store import TimeStore
+from engine.kernels.tuning.sums import MOST_ROWS, tune_sums
 from engine.kernels.tuning.tuner import Tuner
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.decoder import Decoder
 from engine.models.layers.kv_scales import KVScales
+from engine.parallel import symmetric
+from engine.parallel.group import Group, Rehearsal
 from engine.runner.batches import batch_of
 from engine.runner.runner import ROWS_AT_ONCE, Runner, allocate_pool
 from engine.scheduler.step import Draw, History, Kind, Scoring, Span
@@ -47,6 +51,7 @@ SAMPLINGS = [
 
 class Proof(NamedTuple):
     kernels: Kernels[Any]  # with its choices made
+    group: Group  # likewise
     findings: Findings
     dropped: list[str]  # each candidate or set, with the reason
 
@@ -71,6 +76,9 @@ class Probe(NamedTuple):
                     "set can be taken, and send us the report of `kvbaton doctor --model`."
                 )
             name = slower_set(name, self.loader.device, self.loader.dtype)
+        group = self._tune_sums(found)
+        if found.timed and (store := self._store(name)):
+            store.add(found.times)
         dropped += [f"{each}, for {decision}: {why}" for (decision, each), why in found.dropped.items()]
         for each in dropped:
             log.warning("dropped %s", each)
@@ -79,7 +87,7 @@ class Probe(NamedTuple):
             log.info("checked the %s kernels and timed %d candidates in %.1f s", name, found.timed, took)
         kernels = self._kernels(name)
         kernels.choices.made = found.choices
-        return Proof(kernels, found, dropped)
+        return Proof(kernels, group, found, dropped)
 
     def _kernels(self, name: str) -> Kernels[Any]:
         loader = self.loader
@@ -87,10 +95,21 @@ class Probe(NamedTuple):
             name, loader.device, loader.dtype, torch.get_num_threads(), self.settings.deterministic
         )
 
+    def _store(self, name: str) -> TimeStore | None:
+        return None if self.settings.deterministic else TimeStore(describe_setup(name, self.loader.device))
+
+    def _tune_sums(self, found: Findings) -> Group:
+        group, width, dtype = self.loader.group, self.loader.config.hidden_size, self.loader.dtype
+        fixed = self.settings.deterministic or self.settings.nnodes > 1 or isinstance(group, Rehearsal)
+        if fixed or not symmetric.suits(group, dtype):
+            return group
+        return tune_sums(
+            group, partial(symmetric.adders, group, dtype, MOST_ROWS * width), width, dtype, found
+        )
+
     def _tune(self, name: str) -> Findings:
         device, layers = self.loader.device, self._one_layer_of_each_kind()
-        store = None if self.settings.deterministic else TimeStore(describe_setup(name, device))
-        tuner = Tuner(self._kernels(name), device, store)
+        tuner = Tuner(self._kernels(name), device, self._store(name))
         loader = dataclasses.replace(self.loader, kernels=cast(Kernels[Any], tuner))
         model, steps = Decoder(loader, self.scales, layers), list(self._steps())
         pages = 1 + max(page for step in steps for span in step for page in span.pages)

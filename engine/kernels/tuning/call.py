@@ -43,8 +43,13 @@ class Call:
             effects = _effects(self._operation(*arguments), arguments)
             error = max(map(worst_error, effects, self._expected))
         except Exception as failure:  # a compiler or a library may raise anything
-            return f"it failed with {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+            return describe_failure(failure)
         return None if error <= self._tolerance else f"it differs from torch by {error:.1%}"
+
+
+def describe_failure(failure: Exception) -> str:
+    first_line = str(failure).strip().partition("\n")[0]
+    return f"it failed with {type(failure).__name__}: {first_line}"
 
 
 def worst_error(ours: Tensor, expected: Tensor) -> float:

@@ -53,8 +53,6 @@ class Tuner:
             exercise()
             found = self._findings = Findings.joined(gather(self._findings))
             if found.broken or len(found.used) == len(found.choices):
-                if self._store and found.timed:
-                    self._store.add(found.times)
                 return found
 
     def pack(self, weight: Matrix) -> Both:

@@ -20,6 +20,7 @@ class Matrix(NamedTuple):
     values: Tensor  # [outputs][inputs]
     scales: Tensor | None = None  # [outputs][groups], in float32
     group: int = 0  # how many inputs share a scale; 0 for all of them
+    height: int = 1  # how many rows are known to have equal scales, as in a checkpoint's blocks
     rounds_inputs: bool = False  # to FP8, as `round_to_fp8` does. Only for values in FP8
 
     @property
@@ -35,28 +36,32 @@ class Matrix(NamedTuple):
         scales = [part.scales for part in parts if part.scales is not None]
         if len(scales) < len(parts) or len({part.group for part in parts}) > 1:
             return cls(torch.cat([part.dense(dtype) for part in parts]))
-        return parts[0]._replace(values=torch.cat([part.values for part in parts]), scales=torch.cat(scales))
+        values = torch.cat([part.values for part in parts])
+        height = math.gcd(*(part.height for part in parts), *(len(part.values) for part in parts[:-1]))
+        return parts[0]._replace(values=values, scales=torch.cat(scales), height=height)
 
     @classmethod
     def stacked(cls, count: int, make: Callable[[int], "Matrix"]) -> "Matrix":
         """Only one member exists beside the stack at any time."""
-        first = make(0)
+        first, height = make(0), 0
         values = first.values.new_empty(count, *first.values.shape)
         scales = None if first.scales is None else first.scales.new_empty(count, *first.scales.shape)
         for index in range(count):
             each = make(index) if index else first
             if (each.values.dtype, each.group) != (values.dtype, first.group):
                 raise ValueError(f"number {index} is not quantized as number 0 is")
-            values[index] = each.values
+            values[index], height = each.values, math.gcd(height, each.height)
             if scales is not None and each.scales is not None:
                 scales[index] = each.scales
-        return first._replace(values=values, scales=scales)
+        return first._replace(values=values, scales=scales, height=height)
 
     def at(self, index: int | slice | Tensor) -> "Matrix":
         """Some rows of a matrix, or one matrix of a stack."""
         # Not every device can index 8-bit floats.
         values = self.values.view(torch.uint8)[index].view(self.values.dtype)
-        return self._replace(values=values, scales=None if self.scales is None else self.scales[index])
+        scales = None if self.scales is None else self.scales[index]
+        height = math.gcd(self.height, index.start or 0) if isinstance(index, slice) else 1
+        return self._replace(values=values, scales=scales, height=height)
 
     def columns(self, part: slice) -> "Matrix":
         """A part that starts inside a group gets smaller groups."""

@@ -1,39 +1,64 @@
 """The CUDA set's matrix products."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.choices import Choices
-from engine.kernels.matrix import Matrix
+from engine.kernels.choices import Choices, row_bucket
+from engine.kernels.matrix import FP8, INPUT_GROUP, Matrix
 from engine.kernels.reference import TorchKernels
 from engine.kernels.routing import Routing
-from engine.kernels.triton import matmul, router, rowwise
+from engine.kernels.triton import libraries, matmul, operands, router, rowwise
 from engine.kernels.triton.card import H100, Card
+from engine.kernels.triton.libraries import ROW_ALIGNMENT, Rounded
+from engine.kernels.triton.tiles import Tile, tiles_for
 
 ROW_BLOCK = 1024
-FEW_ROWS = 32  # for each matrix; up to here a GEMM only waits for memory
+ROUNDING_BLOCK = 8192
+FEW_ROWS = 64  # for each matrix. Up to here a GEMM mostly waits for memory, and ours may beat a library's
+
+
+class Sorted(NamedTuple):
+    chosen: Tensor
+    order: Tensor  # the flat places in `chosen`, expert by expert
+    ends: Tensor  # where each expert's end in `order`
 
 
 class Products(TorchKernels):
+    """Among candidates, a Tile stands for the Triton GEMM, and None for the library that has that name."""
+
     def __init__(self, deterministic: bool = False, card: Card = H100) -> None:
         """`deterministic` gives up what suits a sum's order to the batch: cuBLAS, tiles and partitions."""
         self._deterministic, self._card, self.choices = deterministic, card, Choices()
+        self._arrivals: Tensor | None = None  # of split tiles. Launches take turns, and leave them at zero
+
+    def pack(self, weight: Matrix) -> Matrix:
+        """Stores the scales group by group, as cuBLAS takes them, and as a step of our GEMM reads them."""
+        return weight if weight.scales is None else weight._replace(scales=weight.scales.mT.contiguous().mT)
 
     def linear(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
-        if weight.scales is None:
-            if weight.values.dim() == 2 and not self._deterministic:
-                return super().linear(x, weight, out_dtype)
-            x = x.to(weight.values.dtype)
-        out = x.new_empty(len(x), weight.values.shape[:-1].numel(), dtype=out_dtype)
-        self._matmul(x, weight, out)
-        return out
+        rows = row_bucket(len(x))
+        ways, few = self._tiles(rows, x, weight), rows <= FEW_ROWS
+        if not self._deterministic and libraries.has_cublas(x, weight, out_dtype):
+            ours = dict(list(ways.items())[:1])
+            ways = {"cuBLAS": None, **(ours if few or weight.values.dim() > 2 else {})}
+        elif not self._deterministic and libraries.has_scaled_mm(x, weight, out_dtype, self._card):
+            ways = {**ways, "scaled_mm": None} if few else {"scaled_mm": None, **ways}
+        types = f"{_name(x.dtype)} to {_name(out_dtype)}"
+        if tile := self.choices.pick(f"linear {_describe(weight)}, {types}, {rows} rows", ways):
+            out = x.new_empty(len(x), weight.values.shape[:-1].numel(), dtype=out_dtype)
+            x = x.view(-1, weight.values.shape[-1])
+            self._matmul(tile, x, self._prepare(x, weight, tile), weight, out)
+            return out
+        if rounded := self._prepare(x, weight):
+            return libraries.scaled_mm(rounded, weight, out_dtype)[: len(x)]
+        return libraries.cublas(x, weight, out_dtype)
 
     def route(self, x: Tensor, weight: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
-        logits = x.new_empty(len(x), len(weight.values), dtype=torch.float32)
-        self._matmul(x.to(weight.values.dtype), weight, logits)
+        logits = self.linear(x, weight, torch.float32)
         choices, size = routing.top_k + routing.shared, logits.shape[1] // routing.groups
         chosen, shares = x.new_empty(len(x), choices, dtype=torch.int64), logits.new_empty(len(x), choices)
         block_groups, block_size = next_power_of_2(routing.groups), next_power_of_2(size)
@@ -48,43 +73,99 @@ class Products(TorchKernels):
 
     def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
         (tokens, count), (experts, width, inner_width) = chosen.shape, down.values.shape
-        rows = tokens * count
-        order, bounds = x.new_empty(rows, dtype=torch.int32), x.new_empty(experts, 2, dtype=torch.int32)
-        inner, parts, out = x.new_empty(rows, inner_width), x.new_empty(rows, width), torch.empty_like(x)
-        matmul.sort_rows[(experts,)](chosen, order, bounds, rows, BLOCK=ROW_BLOCK)
-        self._matmul(x, gate_up, inner, order, bounds, gated=True)
-        self._matmul(inner, down, parts, order, bounds)
+        rows, each = tokens * count, cdiv(row_bucket(tokens) * count, experts)
+        ways = self._tiles(each, x, gate_up, down)
+        if (
+            not self._deterministic
+            and each >= FEW_ROWS
+            and libraries.has_grouped_mm(x, gate_up, down, self._card)
+        ):
+            ways["grouped_mm"] = None
+        decision = f"experts {_describe(gate_up)} and {_describe(down)}, {_name(x.dtype)}"
+        tile = self.choices.pick(f"{decision}, {count} for each of {row_bucket(tokens)} rows", ways)
+
+        by_expert = Sorted(chosen, *(x.new_empty(size, dtype=torch.int32) for size in (rows, experts)))
+        parts, out = x.new_empty(rows, width), torch.empty_like(x)
+        rounded = self._prepare(x, gate_up, tile, by_expert)
+        if tile:
+            inner = x.new_empty(rows, inner_width)
+            self._matmul(tile, x, rounded, gate_up, inner, by_expert, gated=True)
+            self._matmul(tile, inner, self._prepare(inner, down, tile), down, parts, by_expert)
+        else:
+            order = by_expert.order.long()
+            inner = self.silu_mul(libraries.grouped_mm(x[order // count], gate_up, by_expert.ends))
+            parts.index_copy_(0, order, libraries.grouped_mm(inner, down, by_expert.ends))
         rowwise.mix[tokens, cdiv(width, ROW_BLOCK)](
             parts, shares, out, COUNT=count, WIDTH=width, BLOCK=ROW_BLOCK
         )
         return out
 
+    def _tiles(self, rows: int, x: Tensor, *weights: Matrix) -> dict[str, Tile | None]:
+        return {tile.name: tile for tile in tiles_for(rows, x, weights, fixed=self._deterministic)}
+
+    def _prepare(
+        self, x: Tensor, weight: Matrix, tile: Tile | None = None, by_expert: Sorted | None = None
+    ) -> Rounded | None:
+        """In at most one launch, fills in `by_expert`, and rounds `x` if that is due and `tile` will not."""
+        (rows, inputs), rounded = x.shape, None
+        block = min(ROUNDING_BLOCK, max(INPUT_GROUP, next_power_of_2(inputs)))
+        if weight.rounds_inputs and not (tile and tile.rounds_for(weight)):
+            padded, groups = rows + -rows % ROW_ALIGNMENT, cdiv(inputs, weight.input_group or inputs)
+            rounded = Rounded(
+                x.new_empty(padded, inputs, dtype=FP8), x.new_empty(groups, padded, dtype=torch.float32)
+            )
+        experts = len(by_expert.ends) if by_expert else 0
+        if by_expert or rounded:
+            operands.prepare[(experts + (rows if rounded else 0),)](
+                *((*by_expert, len(by_expert.order)) if by_expert else (None, None, None, 0)),
+                *((x, *rounded, len(rounded.values)) if rounded else (None, None, None, 0)),
+                EXPERTS=experts, INPUTS=inputs, GROUP=weight.input_group,
+                BLOCK_CHOICES=ROW_BLOCK, BLOCK_IN=block,
+                num_warps=max(4 if by_expert else 1, block // 1024 if rounded else 1),
+            )  # fmt: skip
+        return rounded
+
     def _matmul(
         self,
+        tile: Tile,
         x: Tensor,
+        rounded: Rounded | None,
         weight: Matrix,
         out: Tensor,
-        order: Tensor | None = None,
-        bounds: Tensor | None = None,
+        by_expert: Sorted | None = None,
         *,
         gated: bool = False,
     ) -> None:
         *stack, outputs, inputs = weight.values.shape
-        matrices, rows, routed = math.prod(stack), len(out), order is not None
-        if self._deterministic or x.itemsize > 2:
-            block_rows, block_out, block_in, warps, stages = 64, 64, 128 // x.itemsize, 4, 3
-        elif rows <= FEW_ROWS * (matrices if routed else 1):
-            block_rows, block_out, block_in, warps, stages = 16, 32, 128, 4, 5
+        matrices, rows, blocks = math.prod(stack), len(out), cdiv(outputs, tile.outputs)
+        if by_expert:  # each expert in use may leave one tile partly empty
+            tiles, heads, fan = min(rows, rows // tile.rows + matrices), 1, rows // len(x)
         else:
-            block_rows, block_out, block_in, warps, stages = 128, 128, 64, 8, 3
-        if weight.group and weight.group % 16 == 0:
-            block_in = math.gcd(block_in, weight.group)
-        # Each expert in use may leave one tile partly empty.
-        tiles = rows // block_rows + min(matrices, rows) if routed else cdiv(rows, block_rows)
-        matmul.matmul[cdiv(outputs, block_out), tiles, 1 if routed else matrices](
-            x, weight.values, weight.scales, out, order, bounds, rows,
-            MATRICES=matrices, OUTPUTS=outputs, INPUTS=inputs, GROUP=weight.group, FAN=rows // len(x),
-            GATED=gated, BLOCK_MATRICES=next_power_of_2(matrices),
-            BLOCK_ROWS=block_rows, BLOCK_OUT=block_out, BLOCK_IN=block_in,
-            num_warps=warps, num_stages=stages,
+            tiles, heads, fan = cdiv(rows, tile.rows), matrices, 1
+        splits = tile.split_count(blocks * tiles * heads, weight, self._card)
+        sums = blocks * tiles * heads * splits * tile.rows * tile.outputs if splits > 1 else 1
+        if self._arrivals is None:
+            self._arrivals = x.new_zeros(self._card.multiprocessors, dtype=torch.int32)
+        (x, factors), (_, order, ends) = rounded or (x, None), by_expert or (None, None, None)
+        matmul.matmul[blocks, tiles, heads * splits](
+            x, weight.values, weight.scales, out, factors, len(x), order, ends, rows,
+            x.new_empty(sums, dtype=torch.float32), self._arrivals if tile.splits else None, splits,
+            MATRICES=matrices, OUTPUTS=outputs, INPUTS=inputs, GROUP=weight.group,
+            INPUT_GROUP=weight.input_group if weight.rounds_inputs else 0, FAN=fan, GATED=gated,
+            ONE_SCALE=tile.has_one_scale(weight),
+            BLOCK_MATRICES=next_power_of_2(matrices), BLOCK_ROWS=tile.rows, BLOCK_OUT=tile.outputs,
+            BLOCK_IN=tile.step(weight), STAGES=tile.fitting_stages(x, weight, self._card),
+            num_warps=tile.warps,
         )  # fmt: skip
+
+
+def _describe(weight: Matrix) -> str:
+    shape, group = (
+        "x".join(map(str, weight.values.shape)),
+        f" by {weight.height}x{weight.group}" if weight.group else "",
+    )
+    return f"{shape} {_name(weight.values.dtype)}{group}{' rounding' if weight.rounds_inputs else ''}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -65,7 +65,8 @@ class SeededWeights:
 def _in_blocks(wide: torch.Tensor, height: int, width: int) -> Matrix:
     [largest] = functional.max_pool2d(wide.abs()[None], (height, width), ceil_mode=True)
     scales = (largest / LARGEST[FP8]).repeat_interleave(height, 0)[: len(wide)]
-    return Matrix((wide / scales.repeat_interleave(width, 1)[:, : wide.shape[1]]).to(FP8), scales, width)
+    values = (wide / scales.repeat_interleave(width, 1)[:, : wide.shape[1]]).to(FP8)
+    return Matrix(values, scales, width, height)
 
 
 class Stored(NamedTuple):
@@ -162,7 +163,7 @@ class Checkpoint:
         values, (stored, (height, group)) = self.vector(name), self._scales[name]
         # Every row gets scales of its own, so that rows can be cut and joined anywhere.
         scales = stored.read().float().reshape(-(-len(values) // height), -1)
-        return Matrix(values, scales.repeat_interleave(height, 0)[: len(values)], group)
+        return Matrix(values, scales.repeat_interleave(height, 0)[: len(values)], group, height)
 
     def is_fp8(self, name: str) -> bool:
         return name in self._scales

@@ -35,7 +35,7 @@ class Subject:
         return torch.randn(*shape).to(self.device, self.dtype)
 
     def matrix(self, shape, kind=None):
-        """`kind` is int8, fp8, or the width of the groups that have a scale each."""
+        """`kind` is int8, fp8, the width of the groups that have a scale each, or blocks of 128 by 128."""
         *stack, outputs, inputs = shape
         if stack:
             return Matrix.stacked(stack[0], lambda _: self.matrix((outputs, inputs), kind))
@@ -43,6 +43,9 @@ class Subject:
         if kind is None:
             return weight
         weight = weight.quantized(torch.int8 if kind == "int8" else FP8)
+        if kind == "blocks":
+            scales = (torch.rand(-(-outputs // 128), -(-inputs // 128)) + 0.5) / 128 / inputs**0.5
+            return Matrix(weight.values, scales.repeat_interleave(128, 0)[:outputs].to(self.device), 128, 128)
         if isinstance(kind, str):
             return weight
         factors = torch.rand(outputs, -(-inputs // kind)).to(self.device) + 0.5

@@ -1,10 +1,23 @@
+import itertools
+
 import pytest
 import torch
 
-from engine.kernels.matrix import Matrix
+from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.routing import Routing
-from engine.kernels.triton import products
-from tests.engine.kernels.subjects import F32, INTERPRETED_16, NATIVE, ORACLE, TOLERANCE, only_on
+from engine.kernels.triton import libraries, products
+from tests.engine.kernels.subjects import (
+    F32,
+    GPU_CASES,
+    INTERPRETED_16,
+    INTERPRETED_32,
+    NATIVE,
+    ORACLE,
+    TOLERANCE,
+    only_on,
+)
+
+FP8_SUMS = 2e-3  # a tensor core adds products of FP8 in fewer bits than float32 has
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 16, 131, 400])
@@ -44,6 +57,120 @@ def test_experts(subject, monkeypatch, tokens, experts, count, kind):
     ours = subject.kernels.experts(x, *map(subject.kernels.pack, (gate_up, down)), chosen, shares)
     wide = (Matrix(each.dense(F32)) for each in (gate_up, down))
     subject.check(ours, ORACLE.experts(x.float(), *wide, chosen, shares))
+
+
+def test_rounding_to_fp8_keeps_four_bits_however_a_row_is_divided():
+    x = (torch.rand(6, 300, generator=torch.manual_seed(0)) + 0.01) * torch.logspace(-20, 20, 6)[:, None]
+    x[:, ::2] *= -1
+    fractions, exponents = x.frexp()
+    expected = (fractions * 16).round().ldexp(exponents - 4)
+    for inputs, group in [(300, 0), (300, 128), (100, 0)]:
+        assert torch.equal(round_to_fp8(x, inputs, group), expected)
+    assert not round_to_fp8(torch.zeros(1, 8), 8, 0).any()
+
+
+def test_an_outlier_costs_only_its_own_group_its_small_numbers():
+    x = torch.ones(1, 256)
+    x[0, 0] = 2.0**20
+    assert round_to_fp8(x, 256, 128)[0, 1:].tolist() == [0] * 127 + [1] * 128
+    assert not round_to_fp8(x, 256, 0)[0, 1:].any()
+
+
+def by_each_candidate(subject, operation, *arguments):
+    """Yields the results. A CPU set has one way."""
+    choices, call = subject.kernels.choices, getattr(subject.kernels, operation)
+    arguments = [subject.kernels.pack(each) if isinstance(each, Matrix) else each for each in arguments]
+    choices.asked.clear()
+    yield call(*arguments)
+    for decision, names in choices.asked.items():
+        for choices.made[decision] in names[1:]:
+            yield call(*arguments)
+
+
+# The scales of the weights, and whether inputs are rounded.
+FORMATS = [(None, False), ("blocks", False), *itertools.product(["fp8", "blocks", 128, 32, 6], [True])]
+
+
+@only_on(*NATIVE, INTERPRETED_16)
+@pytest.mark.parametrize(("kind", "rounds"), FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "shape"), [(3, (144, 640)), (31, (70, 300)), (33, (2, 20, 520)), (131, (144, 512))]
+)
+def test_every_candidate_of_linear(subject, rows, shape, kind, rounds):
+    weight = subject.matrix(shape, kind)._replace(rounds_inputs=rounds)
+    # Rows and groups differ in size, so that a scale in the wrong place shows.
+    x = subject.randn(rows, weight.values.numel() // shape[-2])
+    x[::2] /= 8
+    x[:, 128:256] /= 4
+    expected = ORACLE.linear(x.float(), weight if kind else Matrix(weight.dense(F32)), F32)
+    for ours in by_each_candidate(subject, "linear", x, weight, subject.dtype):
+        subject.check(ours, expected, max(TOLERANCE[subject.dtype], FP8_SUMS if rounds and x.is_cuda else 0))
+
+
+@only_on(*NATIVE, INTERPRETED_32, INTERPRETED_16)
+@pytest.mark.parametrize(
+    ("tokens", "kind", "rounds"),
+    [(1, None, False), (1, "blocks", True), (2, "fp8", True), (70, "blocks", True), (70, None, False)],
+)
+def test_every_candidate_of_experts(subject, tokens, kind, rounds):
+    shapes = (3, 256, 512), (3, 512, 128)
+    gate_up, down = (subject.matrix(shape, kind)._replace(rounds_inputs=rounds) for shape in shapes)
+    x, (shares, chosen) = subject.randn(tokens, 512), torch.rand(tokens, 3).to(subject.device).topk(2)
+    x[::2, 128:256] /= 4
+    wide = [each if kind else Matrix(each.dense(F32)) for each in (gate_up, down)]
+    expected = ORACLE.experts(x.float(), *wide, chosen, shares)
+    # The inner values are rounded twice, and each that lies near the middle may fall either way.
+    most = (
+        3 * TOLERANCE[subject.dtype] if not rounds else 2e-3 if (x.dtype, x.is_cpu) == (F32, True) else 0.03
+    )
+    for ours in by_each_candidate(subject, "experts", x, gate_up, down, chosen, shares):
+        assert (ours - expected).norm() < most * expected.norm()
+
+
+@only_on(*GPU_CASES, INTERPRETED_16)
+@pytest.mark.parametrize("kind", ["fp8", "blocks"])
+def test_rounded_products_have_the_same_bits_in_any_batch_when_deterministic(subject, kind):
+    kernels = products.Products(deterministic=True)
+    weight = kernels.pack(subject.matrix((64, 1024), kind)._replace(rounds_inputs=True))
+    x = subject.randn(70, 1024)
+    assert torch.equal(kernels.linear(x, weight, F32)[66:67], kernels.linear(x[66:67], weight, F32))
+    assert all(len(names) == 1 for names in kernels.choices.asked.values())
+
+
+def scaled_mm_stand_in(a, b, scale_a, scale_b, out_dtype):
+    """Stands in for a GPU: the layouts that torch's CUDA code and cuBLAS insist on, and their arithmetic."""
+    (rows, inputs), outputs, groups = a.shape, b.shape[1], scale_a.shape[1]
+    assert (a.dtype, b.dtype, a.stride(), b.stride()) == (FP8, FP8, (inputs, 1), (1, inputs))
+    assert (scale_a.shape, scale_b.shape, rows % 4) == ((rows, groups), (groups, outputs), 0)
+    assert groups in (1, inputs // 128)
+    assert scale_a.mT.is_contiguous()
+    assert scale_b.is_contiguous()
+    left = a.float() * scale_a.repeat_interleave(inputs // groups, 1)
+    return (left @ (b.float() * scale_b.repeat_interleave(inputs // groups, 0))).to(out_dtype)
+
+
+@only_on(INTERPRETED_16)
+@pytest.mark.parametrize("kind", ["fp8", "blocks"])
+def test_what_scaled_mm_is_given(subject, monkeypatch, kind):
+    monkeypatch.setattr(libraries, "has_scaled_mm", lambda *_: True)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_stand_in)
+    weight, x = subject.matrix((144, 384), kind)._replace(rounds_inputs=True), subject.randn(5, 384)
+    x[::2, :128] /= 8
+    *_, ours = by_each_candidate(subject, "linear", x, weight, subject.dtype)
+    assert list(subject.kernels.choices.made.values()) == ["scaled_mm"]
+    subject.check(ours, ORACLE.linear(x.float(), weight, F32))
+
+
+@only_on(INTERPRETED_16)
+def test_experts_through_grouped_mm(subject, monkeypatch):
+    """On a CPU torch's grouped product is right too, though it reads the counts on the host."""
+    monkeypatch.setattr(libraries, "has_grouped_mm", lambda *_: True)
+    monkeypatch.setattr(products, "FEW_ROWS", 1)
+    weights, x = (subject.matrix((5, 48, 32)), subject.matrix((5, 32, 24))), subject.randn(7, 32)
+    shares, chosen = (torch.rand(7, 5) * torch.tensor([1, 0, 1, 1, 1])).topk(2)
+    *_, ours = by_each_candidate(subject, "experts", x, *weights, chosen, shares)
+    assert list(subject.kernels.choices.made.values()) == ["grouped_mm"]
+    subject.check(ours, ORACLE.experts(x, *weights, chosen, shares))
 
 
 @pytest.mark.parametrize("kind", [None, "int8"])

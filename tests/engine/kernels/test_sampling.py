@@ -95,11 +95,12 @@ def test_equal_logits_pass_a_filter_together_and_are_listed_in_order(subject):
     assert_agrees(subject, logits, draws_for(logits, [*settings, {"temperature": 1.0, "min_p": 1.0}], top=8))
 
 
-def test_top_k_ends_at_exactly_its_kth_token(subject):
+@pytest.mark.parametrize("limits", [(3, 1.0), (6, 0.45)])
+def test_top_k_and_top_p_within_it_end_at_exactly_their_last_token(subject, limits):
     """At this temperature each token that passes is about as likely as any other."""
     logits = torch.randn(1, 1100) - 2.5
     wanted = set(logits[0].topk(3).indices.tolist())
-    draws = [Draw(Sampling(100.0, 3), choice, 0) for choice in range(10, 20)]
+    draws = [Draw(Sampling(100.0, *limits), choice, 0) for choice in range(10, 20)]
     assert {each.token for each in assert_agrees(subject, logits, [draws])} == wanted
 
 

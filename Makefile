@@ -3,6 +3,7 @@ VENV ?= .venv
 # The tests of clusters spend much of their time waiting, so it takes more jobs than cores to fill two.
 JOBS ?= 4
 BIN := $(VENV)/bin
+FAKE_CUDA ?= $(VENV)/fake-cuda
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS ?= otel,plot,nixl,$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),mooncake-cuda13,mooncake)
 # A GPU machine often has torch installed already, and no network: there the GPU commands use what they
@@ -17,7 +18,7 @@ BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner tran
 # The tests start hundreds of processes, which must not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench bench-gpu run install test test-combinations test-gpu test-rdma test-clients simulate lint docs $(BENCHMARKS)
+.PHONY: bench bench-gpu run install test test-combinations test-gpu test-fake-cuda test-rdma test-clients simulate lint docs $(BENCHMARKS)
 .PHONY: wheelhouse unpack-wheels
 
 run: install
@@ -50,6 +51,9 @@ ifneq ($(WHEELS),)
 	@PIP_ROOT_USER_ACTION=ignore $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
 		--target "$(UNPACKED)" $(WHEELS)
 endif
+
+test-fake-cuda: $(FAKE_CUDA)/.installed
+	$(HERE) $(FAKE_CUDA)/bin/python -m pytest tests/fake_cuda $(ARGS)
 
 test-rdma: $(VENV)/.tools
 	$(BIN)/python -m pytest -m rdma -rA tests/rdma $(ARGS)
@@ -91,4 +95,14 @@ $(VENV)/.installed $(VENV)/.tools: pyproject.toml setup.py constraints.txt $(wil
 $(VENV)/clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# It has the package's dependencies, but its own torch. The package itself would build its C kernels again.
+$(FAKE_CUDA)/.installed: tests/fake_cuda/requirements.txt pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	@echo "Installing torch's CUDA build into $(@D). It takes 5 GB."
+	grep -v -e ^torch= -e ^triton= constraints.txt > $(@D)/constraints.txt
+	$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		> $(@D)/dependencies.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --requirement $(@D)/dependencies.txt --requirement $<
 	touch $@

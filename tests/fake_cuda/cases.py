@@ -1,0 +1,112 @@
+"""The workers that are tried: published models at their own widths, with few layers, on each card."""
+
+import json
+import math
+from typing import NamedTuple
+
+from engine.models.checkpoint.tensors import is_projection, weight_shapes
+from engine.models.config import parse_config
+from tests.fake_cuda.gpu import A100, B200, H100, L40S, Card
+from tests.support.published import DEEPSEEK_V3, LLAMA_8B, MIXTRAL_8X7B, QWEN2_7B, QWEN3_30B_A3B
+
+LLAMA = LLAMA_8B | {"max_position_embeddings": 131072}
+MISTRAL_7B = LLAMA | {"architectures": ["MistralForCausalLM"], "vocab_size": 32000, "sliding_window": 4096}
+SMOLLM = LLAMA | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+QWEN3_8B = LLAMA | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "intermediate_size": 12288,
+    "head_dim": 128,
+}
+DEEPSEEK_V2_LITE = DEEPSEEK_V3 | {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "vocab_size": 102400,
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "num_nextn_predict_layers": 0,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "greedy",
+    "scoring_func": "softmax",
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
+    "quantization_config": None,
+}
+BLOCK_FP8 = {"quantization_config": DEEPSEEK_V3["quantization_config"]}
+ROW_FP8 = {"quantization_config": {"quant_method": "fbgemm_fp8"}}
+TENSORS_IN_A_FILE = 64
+
+
+class Case(NamedTuple):
+    name: str
+    card: Card
+    config: dict
+    settings: dict
+
+
+def _on(cards, name, config, layers=2, **settings):
+    config = config | {"num_hidden_layers": layers}
+    return [Case(f"{name}-{card.name}", card, config, settings) for card in cards]
+
+
+# The first variant on each path is compiled, so the widest models, the likeliest to spill, come first.
+CASES = [
+    *_on([H100, B200], "deepseek-v3-tp8", DEEPSEEK_V3 | {"first_k_dense_replace": 1}, layers=3, tp=8),
+    *_on([H100, A100], "deepseek-v2-lite", DEEPSEEK_V2_LITE),
+    *_on([H100, A100, B200], "llama", LLAMA),
+    *_on([H100, L40S], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
+    *_on([H100], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8),
+    *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8"),
+    *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8"),
+    *_on(
+        [H100],
+        "qwen3-moe-deterministic-tp4",
+        QWEN3_30B_A3B | {"max_position_embeddings": 40960},
+        deterministic=True,
+        tp=4,
+    ),
+    *_on([H100], "mixtral-seeded", MIXTRAL_8X7B | {"max_position_embeddings": 32768}, load_format="dummy"),
+    *_on([H100], "mistral-float16", MISTRAL_7B, dtype="float16"),
+    *_on([H100], "smollm-float32", SMOLLM, dtype="float32"),
+]
+
+
+def save_hollow(raw, folder):
+    """A checkpoint whose files are holes after their headers. It takes no space, and reads as zeros."""
+    config, tensors = parse_config(raw), []
+    for name, shape in weight_shapes(config).items():
+        stored = config.stored_name(name)
+        if config.fp8 and is_projection(name):
+            blocks = zip(shape, config.fp8.block or (1, shape[1]), strict=True)
+            scales = [-(-size // block) for size, block in blocks]
+            tensors += [(f"{stored}_scale", "F32", 4, scales), (stored, "F8_E4M3", 1, shape)]
+        else:
+            tensors.append((stored, "BF16", 2, shape))
+    homes = {}
+    for first in range(0, len(tensors), TENSORS_IN_A_FILE):
+        header, end, path = {}, 0, folder / f"{first}.safetensors"
+        for name, dtype, size, shape in tensors[first : first + TENSORS_IN_A_FILE]:
+            offsets = [end, end := end + size * math.prod(shape)]
+            header[name], homes[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}, path.name
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (folder / "config.json").write_text(json.dumps(raw))

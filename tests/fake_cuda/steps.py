@@ -1,0 +1,81 @@
+"""The steps that each worker is given after it has started. Each is the arguments of some `Runner.run`."""
+
+from array import array
+
+from common.messages import Job, Sampling
+from engine.scheduler.step import Draw, History, Kind, Scoring, Span
+
+PAGE_SIZE, CHUNK = 16, 8192
+GREEDY, TOP_P = Sampling(), Sampling(temperature=0.7, top_p=0.9)
+PENALIZED = Sampling(1.0, repetition_penalty=1.1, frequency_penalty=0.5, logit_bias={5: 2.0}, min_tokens=99)
+SAMPLINGS = [GREEDY, Sampling(1.0), TOP_P, Sampling(0.6, top_k=20, top_p=0.95), Sampling(1.0, min_p=0.1)]
+
+
+def draw(sampling=GREEDY, top_scores=None, choice=0):
+    job = Job("job", [1, 2, 3], 100, sampling, frozenset({2}))
+    return Draw(sampling, choice, 0, top_scores, History(job, [4, 4], 3) if sampling.steers else None)
+
+
+def span(kind, cached, new, draws=(), **more):
+    pages = array("i", range(-(-(cached + new + 1) // PAGE_SIZE)))
+    return Span(kind, [7] * new, cached, pages, draws, **more)
+
+
+def streams(lengths, samplings=(GREEDY,), top_scores=None):
+    draws = (draw(samplings[at % len(samplings)], top_scores) for at in range(len(lengths)))
+    return [span(Kind.STREAM, length, 1, [each]) for length, each in zip(lengths, draws, strict=True)]
+
+
+def prompt(new, cached=0, kind=Kind.HANDOFF):
+    return span(kind, cached, new, [] if kind is Kind.CHUNK else [draw(TOP_P)])
+
+
+def overlapped(spans):
+    """A step that queues the next, and then that one."""
+    ahead = [each._replace(tokens=[~at], start=each.end) for at, each in enumerate(spans)]
+    return [(spans, ahead), (ahead, None)]
+
+
+def alone(*steps):
+    return [(spans, None) for spans in steps]
+
+
+# Triton treats 1 and multiples of 16 apart, so there are counts of each kind, and in each bucket of rows.
+STEPS = {
+    "one stream": overlapped(streams([2048])),
+    "64 streams": overlapped(streams([2047] * 64)),
+    "skewed streams": overlapped(streams([32000] + [200] * 79)),
+    "256 streams with top_p and scores": overlapped(streams([2000] * 256, [TOP_P], top_scores=5)),
+    "penalized streams": overlapped(streams([500] * 256, [PENALIZED])),
+    "all samplings": alone(
+        *(streams([30] * count, [each]) for each in SAMPLINGS for count in (1, 3)),
+        *(streams([47] * count, SAMPLINGS, top) for count, top in [(1, 0), (16, 1), (17, 20), (130, 16)]),
+    ),
+    "penalties": alone(*(streams([500] * count, [PENALIZED, TOP_P]) for count in (1, 32, 255))),
+    "short prompts": alone(*([prompt(count)] for count in (2, 16, 33, 100, 256)), [prompt(40, cached=4096)]),
+    "mixed steps": alone(
+        [*streams([1000] * 3), prompt(7, kind=Kind.FIRST)],
+        [*streams([1000] * 64, SAMPLINGS), prompt(100, kind=Kind.FIRST), prompt(28, kind=Kind.CHUNK)],
+    ),
+    "long prefill": alone([prompt(CHUNK)], [prompt(CHUNK, cached=2 * CHUNK, kind=Kind.CHUNK)]),
+    "other prefills": alone(
+        [prompt(1)],
+        [prompt(1, kind=Kind.CHUNK)],
+        [prompt(601)],
+        [prompt(2048, cached=16)],
+        [prompt(5), prompt(1), prompt(1601, cached=320)],
+        [prompt(CHUNK // 256)] * 256,
+        [*streams([700] * 255), prompt(CHUNK - 255, kind=Kind.FIRST)],
+    ),
+    "choices": alone(
+        [span(Kind.FIRST, 0, 50, [draw(TOP_P, 2, choice) for choice in range(130)])],
+        [span(Kind.STREAM, 50, 1, [draw(TOP_P)], copy_from=9)],
+    ),
+    "scoring": alone(
+        *(
+            [span(Kind.FIRST, 0, count, [draw()], scoring=Scoring(0, [7] * (count - 1), top))]
+            for count, top in [(2, 0), (17, 1), (300, 20)]
+        ),
+        [span(Kind.CHUNK, 0, 64, scoring=Scoring(3, [7] * 61, 5))],
+    ),
+}

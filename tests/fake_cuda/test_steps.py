@@ -1,0 +1,71 @@
+"""What a worker asks of its card, while it starts and in each step."""
+
+import pytest
+
+from engine.models.families import known_families
+from tests.fake_cuda import assert_none
+from tests.fake_cuda.cases import CASES
+from tests.fake_cuda.gpu import Did, on_the_device, starved
+
+
+def test_placement_and_the_rules_of_capture(record):
+    assert_none(record.faults)
+
+
+def test_no_step_waits_for_the_compiler(record):
+    assert_none(each.variant for each in record.serving if each.did is Did.COMPILE)
+
+
+def test_no_step_meets_an_untuned_decision(record):
+    assert_none(record.untuned)
+
+
+def test_grids_fill_the_card(record):
+    # --deterministic gives up dividing a sum among programs.
+    found = [] if record.case.settings.get("deterministic") else starved(record.serving, record.case.card)
+    assert_none(found)
+
+
+@pytest.mark.parametrize(
+    "step", ["one stream", "64 streams", "256 streams with top_p and scores", "penalized streams"]
+)
+def test_a_decode_step_queues_the_next_before_it_waits(record, step):
+    first, second = (
+        [each.did for each in run if each.did in (Did.REPLAY, Did.SYNC)] for run in record.steps[step]
+    )
+    assert (first, second) == ([Did.REPLAY, Did.REPLAY, Did.SYNC], [Did.SYNC])
+
+
+@pytest.mark.parametrize("step", ["256 streams with top_p and scores", "penalized streams"])
+def test_sampling_makes_few_launches_and_no_noise_on_the_host(record, step):
+    events = [each for each in record.steps[step][0] if each.under("engine/sampling/")]
+    assert 0 < len(on_the_device(events)) <= 6
+    if "top_p" in step:  # noise would not fit beside a draw's settings
+        assert 0 < sum(each.size for each in events if each.did is Did.UPLOAD) <= 256 * 128
+
+
+@pytest.mark.cases("deepseek-v3")
+@pytest.mark.parametrize("step", ["one stream", "64 streams"])
+def test_a_deepseek_layer_makes_at_most_20_launches(record, step):
+    """From where one layer of experts begins its attention to where the next does, collectives included."""
+    graph = next(each.recorded for each in record.steps[step][0] if each.did is Did.REPLAY)
+    attends = [each.under("engine/models/layers/attention.py") for each in graph]
+    _, first, second = (at for at in range(1, len(graph)) if attends[at] and not attends[at - 1])
+    assert len(graph[first:second]) <= 20, "\n".join(map(repr, graph[first:second]))
+
+
+@pytest.mark.parametrize("step", ["short prompts", "mixed steps"])
+def test_short_steps_replay_a_graph(record, step):
+    for events in record.steps[step]:
+        assert [each.did for each in events].count(Did.REPLAY) == 1
+        assert_none(each for each in events if each.under("engine/models/layers/"))
+
+
+def test_a_step_waits_only_once(record):
+    for step, runs in record.steps.items():
+        for events in runs:
+            assert len(syncs := [each for each in events if each.did is Did.SYNC]) == 1, (step, syncs)
+
+
+def test_every_family_has_a_case():
+    assert {case.config["architectures"][0] for case in CASES} == set(known_families())

@@ -1,0 +1,89 @@
+"""Starts a worker's model on the stand-in, as a real worker does, and gives it the steps."""
+
+import gc
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from common.settings import WorkerSettings
+from engine.kernels.matrix import Matrix
+from engine.models.checkpoint import weights
+from engine.parallel.group import Meeting
+from engine.runner import runner as runners
+from engine.runner.loading import load
+from kvtransfer.device_buffer import device_memory
+from tests.fake_cuda import tuning
+from tests.fake_cuda.cases import Case, save_hollow
+from tests.fake_cuda.driver import fake_gpu
+from tests.fake_cuda.gpu import Did
+from tests.fake_cuda.steps import STEPS
+
+
+class Record(NamedTuple):
+    case: Case
+    start: list  # the events until it is ready
+    steps: dict[str, list[list]]  # the events of each call of `Runner.run`
+    faults: list[str]
+    untuned: list[str]  # the decisions that came up, but not while the tuner ran
+
+    @property
+    def serving(self):
+        return [event for runs in self.steps.values() for run in runs for event in run]
+
+    @property
+    def variants(self):
+        return [event.variant for event in self.start + self.serving if event.did is Did.COMPILE]
+
+
+def serve(case, steps=STEPS):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        save_hollow(case.config, Path(folder))
+        patch.setattr(weights, "_block_digest", lambda block: bytes(32))  # gigabytes of zeros
+        patch.setattr(Matrix, "stacked", _from_its_ends)
+        patch.setattr(gc, "freeze", gc.collect)
+        patch.setenv("XDG_CACHE_HOME", folder)
+        with fake_gpu(case.card) as gpu:
+            tuning.stand_in(patch, gpu)
+            patch.setattr(runners, "device_memory", partial(_pool_memory, gpu))
+            return _serve(case, steps, gpu, folder)
+
+
+def _pool_memory(gpu, *args):
+    gpu.pools.add((memory := device_memory(*args)).untyped_storage())
+    return memory
+
+
+def _from_its_ends(count, make, stacked=Matrix.stacked):
+    """Loading hundreds of experts that are alike would take longer than all else."""
+    first = make(0)
+    return stacked(count, lambda index: make(index) if index == count - 1 else first)
+
+
+def _serve(case, steps, gpu, folder):
+    # The pool takes all that the worker thinks it can spare, so a step that needs more runs out of memory.
+    settings = WorkerSettings(
+        model=folder,
+        device="cuda",
+        mem_fraction_static=0.99,
+        dist_init_addr=("127.0.0.1", 1),
+        **case.settings,
+    )
+    meeting = Meeting.of(settings, 0, "127.0.0.1", 1) if settings.tp > 1 else None
+    loaded = load(settings, meeting)
+    runner, gpu.faults = loaded.runner, gpu.faults | {f"dropped {each}" for each in loaded.dropped}
+    start, choices = list(gpu.events), runner.model.kernels.choices
+    page_bytes = runner.pool[0, :, 0].numel() * runner.pool.element_size()
+
+    def run(spans, ahead):
+        # Streams and prompts have a launch each, which reads at least the smaller share.
+        shares = (sum(len(span.pages) for span in spans if (len(span.tokens) > 1) == kind) for kind in (0, 1))
+        first, gpu.context_bytes = len(gpu.events), page_bytes * min(filter(None, shares))
+        results = runner.run(spans, ahead)
+        assert [len(result.samples) for result in results] == [len(span.draws) for span in spans]
+        return gpu.events[first:]
+
+    stepped = {name: [run(*each) for each in runs] for name, runs in steps.items()}
+    return Record(case, start, stepped, sorted(gpu.faults), sorted(set(choices.asked) - set(choices.made)))

@@ -48,7 +48,7 @@ def choose_kernels(
 
 def slower_set(name: str, device: torch.device, dtype: torch.dtype) -> str:
     sets = ["torch", *_tuned_sets(device, dtype)[0]]
-    return sets[sets.index(name) - 1]
+    return sets[max(0, sets.index(name) - 1)]
 
 
 def hardware_name(device: torch.device) -> str:

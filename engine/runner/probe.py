@@ -67,7 +67,7 @@ class Probe(NamedTuple):
     def prove(self) -> Proof:
         """The loader's kernel set, or the next slower one if some operation has no right candidate."""
         name, dropped, started = self.loader.kernels.name, [], time.monotonic()
-        while (found := self._tune(name) if name != "torch" else Findings({})).broken:
+        while (found := self._tune(name)).broken:
             operation, why = next(iter(found.broken.items()))
             dropped.append(f"the {name} set, for {operation}: {why}")
             if self.settings.kernels != "auto" or self.settings.deterministic:
@@ -108,6 +108,8 @@ class Probe(NamedTuple):
         )
 
     def _tune(self, name: str) -> Findings:
+        if set(self.loader.group.gather_objects(name)) == {"torch"}:  # else this rank must join the sums
+            return Findings({})
         device, layers = self.loader.device, self._one_layer_of_each_kind()
         tuner = Tuner(self._kernels(name), device, self._store(name))
         loader = dataclasses.replace(self.loader, kernels=cast(Kernels[Any], tuner))
@@ -122,7 +124,7 @@ class Probe(NamedTuple):
             for step in steps:
                 Runner(model, pool).run(step)
                 batch = batch_of(step, layout.page_size, device)
-                if name == "triton" and batch.outline.chunks:
+                if device.type == "cuda" and batch.outline.chunks:
                     model.forward(dataclasses.replace(batch, sizes=None), pool)  # as a graph will run it
 
         return tuner.tune(exercise, loader.group.gather_objects)

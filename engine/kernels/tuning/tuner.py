@@ -17,6 +17,8 @@ from engine.kernels.tuning.call import Both, Call
 from engine.kernels.tuning.findings import Findings
 from engine.kernels.tuning.store import TimeStore
 
+CHANCES = 2  # with new noise, since a near tie between two tokens or experts can fall either way
+
 Way = dict[str, str]  # a candidate for each decision that one call meets
 
 
@@ -63,13 +65,16 @@ class Tuner:
         return partial(self._operate, name) if callable(found) else found
 
     def _operate(self, name: str, first: Any, *others: Any) -> Any:
-        if isinstance(first, Tensor) and first.is_floating_point():
-            # A real model's outliers can blow a harmless difference in rounding up to any size.
-            first.copy_(torch.randn(first.shape, generator=self._noise, device=self._device))
-        call = Call(getattr(self._kernels, name), getattr(self._oracle, name), (first, *others))
-        if name in self._findings.broken:
-            return call.result
-        if (way := self._right_way(call, {})) is None:
+        for _ in range(CHANCES):
+            if isinstance(first, Tensor) and first.is_floating_point():
+                # A real model's outliers can blow a harmless difference in rounding up to any size.
+                first.copy_(torch.randn(first.shape, generator=self._noise, device=self._device))
+            call = Call(getattr(self._kernels, name), getattr(self._oracle, name), (first, *others))
+            if name in self._findings.broken:
+                return call.result
+            if (way := self._right_way(call, {})) is not None:
+                break
+        else:
             self._findings.broken[name] = self._fault
             return call.result
         settled: set[str] = set()

@@ -174,6 +174,12 @@ def test_a_set_with_a_wrong_operation_gives_way_to_the_next(mixed, monkeypatch, 
     assert dropped.startswith(f"the {SETS[0]} set, for {operation}: it differs")
 
 
+def test_one_near_tie_costs_no_set(tiny, monkeypatch):
+    flips = iter([1])
+    spoil(monkeypatch, "sample", lambda out, *_: out.tokens.add_(next(flips, 0)), SETS)
+    assert (start(tiny)[1], list(flips)) == ([], [])
+
+
 def test_plain_torch_is_the_last_resort_and_a_named_set_has_none(tiny, monkeypatch):
     spoil(monkeypatch, "linear", HARMS["linear"], SETS)
     kernels, dropped = start(tiny)

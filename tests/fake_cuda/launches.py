@@ -21,6 +21,8 @@ READ_IN_PART = {
     ("attend_streams", "table"),  # a graph's has room for the longest contexts
     ("attend_chunks", "table"),
 }
+# A kernel is taken to read a tensor row by row, but for these arguments.
+READ_BY_COLUMN = {("matmul", "scales")}
 
 
 @dataclass(eq=False)
@@ -88,7 +90,7 @@ class Launcher:
             for tensor in tensors_in([argument]):
                 if not tensor.is_cuda:
                     self._gpu.fault(f"a host tensor as {name} of {kernel}")
-                if not numbers.issuperset(_gaps(tensor)):
+                if not numbers.issuperset(_gaps(tensor.mT if (kernel, name) in READ_BY_COLUMN else tensor)):
                     self._gpu.fault(f"{name} of {kernel} is not contiguous, and its stride is no argument")
 
     def _work(self, kernel, arguments):

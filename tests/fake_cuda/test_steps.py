@@ -44,7 +44,7 @@ def test_sampling_makes_few_launches_and_no_noise_on_the_host(record, step):
         assert 0 < sum(each.size for each in events if each.did is Did.UPLOAD) <= 256 * 128
 
 
-@pytest.mark.cases("deepseek-v3")
+@pytest.mark.cases("deepseek-v3-tp8-h100")
 @pytest.mark.parametrize("step", ["one stream", "64 streams"])
 def test_a_deepseek_layer_makes_at_most_20_launches(record, step):
     """From where one layer of experts begins its attention to where the next does, collectives included."""

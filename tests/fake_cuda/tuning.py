@@ -3,37 +3,40 @@
 The tuner itself runs, so each candidate of each decision is launched.
 """
 
-from engine.kernels.tuning import call, stopwatch, sums, tuner
-from tests.fake_cuda.gpu import LITTLE_WORK, on_the_device
+import itertools
+import math
 
-SLOW_ORACLE = range(4, 257)  # rows. It loops over sequences and draws, and steps of other sizes have few
+from engine.kernels.tuning import call, stopwatch, sums, tuner
+from tests.fake_cuda.gpu import H100, starved
+
+SLOW_ORACLE = range(4, 257)  # rows. The oracle loops over sequences, and steps of other sizes have few
 
 
 def stand_in(patch, gpu):
-    def shortened(ours, oracle, arguments):
-        if arguments[0] is not None and len(arguments[0]) in SLOW_ORACLE:
-            packed = {id(each.oracles): each.ours for each in arguments if isinstance(each, call.Both)}
-
-            def oracle(*given):
-                return ours(*(packed.get(id(each), each) for each in given))
-
-        return call.Call(ours, oracle, arguments)
+    turns = itertools.count(1)
 
     def seconds(run, device):
-        """A launch has a fixed cost, and then reads with as many multiprocessors as it has programs."""
-        first, most = len(gpu.events), gpu.card.multi_processor_count
+        """A starved grid loses. Otherwise the first candidate wins on an H100, and the last on any other."""
+        first, turn = len(gpu.events), next(turns)
         run()
-        launches = on_the_device(gpu.events[first:])
-        reads = sum(each.size / min(each.programs or most, most) for each in launches) / LITTLE_WORK
-        nccl = sum(
-            each.name == "all_reduce" for each in launches
-        )  # it loses, so that the others are captured
-        return (len(launches) + reads + nccl) * 5e-6
+        delay = sum(each.size / each.programs for each in starved(gpu.events[first:], gpu.card))
+        return delay + (turn if gpu.card is H100 else 1 / turn)
 
-    def error(ours, expected):
-        return 0.0 if (ours.shape, ours.dtype) == (expected.shape, expected.dtype) else float("inf")
-
-    patch.setattr(tuner, "Call", shortened)
-    patch.setattr(call, "worst_error", error)
-    patch.setattr(sums, "worst_error", error)
     patch.setattr(stopwatch, "seconds", seconds)
+    patch.setattr(tuner, "Call", _call)
+    for module in (call, sums):
+        patch.setattr(module, "worst_error", _error)
+
+
+def _call(ours, oracle, arguments):
+    packed = {id(each.oracles): each.ours for each in arguments if isinstance(each, call.Both)}
+
+    def ours_again(*given):
+        return ours(*(packed.get(id(each), each) for each in given))
+
+    is_slow = arguments[0] is not None and len(arguments[0]) in SLOW_ORACLE
+    return call.Call(ours, ours_again if is_slow else oracle, arguments)
+
+
+def _error(ours, expected):
+    return 0.0 if (ours.shape, ours.dtype) == (expected.shape, expected.dtype) else math.inf

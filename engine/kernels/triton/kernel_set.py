@@ -26,7 +26,7 @@ class TritonKernels(Attending):
         rowwise.add_norm[(rows,)](
             residual if x is None else x, residual, weight, out, epsilon,
             ADD=x is not None, WIDTH=width, STRIDE=residual.stride(0), BLOCK=block,
-            num_warps=min(16, max(1, block // 512)),
+            num_warps=min(16, max(1, block // 512)), maxnreg=128,  # or the assembler spills to stay at 32
         )  # fmt: skip
         return out
 

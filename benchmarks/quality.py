@@ -28,6 +28,7 @@ MODES = {
     "bfloat16": {},
     "--quantization int8": {"quantization": "int8"},
     "--quantization fp8": {"quantization": "fp8"},
+    "the same, --activation-dtype fp8": {"quantization": "fp8", "activation_dtype": "fp8"},
     "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
 }
 MOST_LOSS, INT8_SPEED_UP = 0.02, 1.5

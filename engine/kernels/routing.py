@@ -40,3 +40,15 @@ def choose_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     tokens, routed = logits.shape
     always = torch.arange(routed, routed + routing.shared, device=chosen.device).expand(tokens, -1)
     return torch.cat([chosen, always], 1), functional.pad(shares, (0, routing.shared), value=1.0)
+
+
+def near_ties(logits: Tensor, routing: Routing, noise: torch.Generator) -> Tensor:
+    """Which rows choose otherwise after a nudge, and so may in two kernels that are both right."""
+    chosen = choose_experts(logits.clone(), routing)[0]
+    nudges = torch.randn(4, *logits.shape, generator=noise, device=logits.device) * 1e-3
+    tied = torch.zeros(len(logits), dtype=torch.bool, device=logits.device)
+    for nudge in torch.cat([nudges, -nudges]):
+        # A sigmoid near 1 no longer follows its logit, so the bias moves too.
+        nudged = routing if routing.bias is None else routing._replace(bias=routing.bias + nudge / 100)
+        tied |= (choose_experts(logits + nudge, nudged)[0] != chosen).any(1)
+    return tied

@@ -135,9 +135,11 @@ def make_runner(
     pages=64,
     quantization=None,
     kv_dtype=None,
+    activations="model",
 ):
     """The pool starts as NaN, which shows any read of a slot that was never written."""
     config = msgspec.structs.replace(read_config(folder), quantization=quantization)
+    config = config.with_activations(activations, on_gpu=False)
     device, kv_dtype = torch.device(device), kv_dtype or dtype
     if isinstance(kernels, str):
         kernels = choose_kernels(kernels, device, dtype, 2)

@@ -31,6 +31,7 @@ class Call:
         self.result = oracle(*theirs)
         self._expected = _effects(self.result, theirs)
         self._tolerance = max(TOLERANCE.get(each.dtype, 0) for each in _tensors([*theirs, self.result]))
+        self.excused: Tensor | None = None  # the rows that have more than one right answer
 
     def repeatable(self) -> Callable[[], object]:
         arguments = _copies(self._ours)
@@ -41,6 +42,11 @@ class Call:
         arguments = _copies(self._ours)
         try:
             effects = _effects(self._operation(*arguments), arguments)
+            if self.excused is not None:
+                effects = [
+                    torch.where(self.excused[:, None], *pair)
+                    for pair in zip(self._expected, effects, strict=True)
+                ]
             error = max(map(worst_error, effects, self._expected))
         except Exception as failure:  # a compiler or a library may raise anything
             return describe_failure(failure)

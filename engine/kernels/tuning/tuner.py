@@ -12,12 +12,13 @@ from engine.kernels.choices import Candidate, Choices
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import Matrix
 from engine.kernels.reference import TorchKernels
+from engine.kernels.routing import near_ties
 from engine.kernels.tuning import stopwatch
 from engine.kernels.tuning.call import Both, Call
 from engine.kernels.tuning.findings import Findings
 from engine.kernels.tuning.store import TimeStore
 
-CHANCES = 2  # with new noise, since a near tie between two tokens or experts can fall either way
+CHANCES = 2  # with new noise, since a near tie between two tokens can fall either way
 
 Way = dict[str, str]  # a candidate for each decision that one call meets
 
@@ -70,6 +71,9 @@ class Tuner:
                 # A real model's outliers can blow a harmless difference in rounding up to any size.
                 first.copy_(torch.randn(first.shape, generator=self._noise, device=self._device))
             call = Call(getattr(self._kernels, name), getattr(self._oracle, name), (first, *others))
+            if name == "route":  # among thousands of rows, every chance would have a near tie
+                logits = first.float() @ others[0].oracles.dense(torch.float32).T
+                call.excused = near_ties(logits, others[1], self._noise)
             if name in self._findings.broken:
                 return call.result
             if (way := self._right_way(call, {})) is not None:

@@ -1,22 +1,26 @@
 """8-bit weights: FP8 checkpoints against transformers, and rounding at load."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from common.errors import UserError
-from engine.kernels.matrix import FP8, Matrix
+from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.reference import TorchKernels
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint, SeededWeights
 from engine.models.config import parse_config, read_config
-from engine.parallel.group import Group
+from engine.models.layers.mlp import Mixture
+from engine.parallel.group import ALONE, Group
 from engine.parallel.shard import Shard
-from tests.support.fp8 import save_fp8
-from tests.support.models import edit_config, in_chunks, make_runner, oracle_logits, save_model
+from tests.support.fp8 import compressed, modelopt, save_fp8
+from tests.support.models import edit_config, in_chunks, make_runner, oracle, oracle_logits, save_model
+from tests.support.published import BLOCK_FP8, LLAMA_8B
 
 TOKENS = random.Random(0).choices(range(500), k=40)
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -95,6 +99,103 @@ def test_an_fp8_checkpoint_that_does_not_add_up(tmp_path, change, message):
         edit_config(folder, quantization_config=None)
     with pytest.raises(UserError, match=message):
         reader(folder)
+
+
+@torch.inference_mode()
+def logits_with_rounded_inputs(folder, group):
+    """From transformers, with the rounding put in front of each projection and each expert's products."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    linear = torch.nn.functional.linear
+    spared = ("lm_head", "embed", ".gate.", "kv_b_proj")
+    exact = {each.data_ptr() for name, each in model.named_parameters() if any(s in name for s in spared)}
+
+    def rounding(x, weight, bias=None):
+        return linear(x if weight.data_ptr() in exact else round_to_fp8(x, x.shape[-1], group), weight, bias)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "linear", rounding)
+        return model(torch.tensor([TOKENS[:8]])).logits[0]
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen2", "channel"), ("deepseek_v3", "block")])
+def test_rounded_activations_give_transformers_logits_with_the_same_rounding(tmp_path, family, layout):
+    source = save_model(tmp_path / "model", family)
+    folder = save_fp8(source, layout)
+    expected = logits_with_rounded_inputs(source, 128 if layout == "block" else 0)
+    assert (expected - oracle_logits(source, TOKENS[:8])).abs().amax(1).min() > 0.03
+    for kernels in ("torch", "auto"):
+        ours = in_chunks(make_runner(folder, kernels, activations="fp8"), TOKENS, range(1, 9))
+        # A number near the middle may round the other way, which changes the tokens from there on.
+        assert (ours - expected).abs().amax(1)[:3].max() < 3e-4
+
+
+def with_inputs(**inputs):
+    quantization = compressed(strategy="channel")
+    quantization["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8} | inputs
+    return quantization
+
+
+@pytest.mark.parametrize(
+    ("quantization", "declared"),
+    [
+        (BLOCK_FP8, True),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, True),
+        ({"quant_method": "fp8"}, False),
+        ({"quant_method": "fbgemm_fp8"}, True),
+        (modelopt("FP8"), True),
+        (with_inputs(type="float", dynamic=True), True),
+        (with_inputs(type="int"), False),
+        (compressed(strategy="channel"), False),
+    ],
+)
+def test_activations_are_rounded_by_default_on_a_gpu_if_the_checkpoint_says_so(quantization, declared):
+    config = parse_config(LLAMA_8B | {"quantization_config": quantization})
+    asked = [("auto", True), ("auto", False), ("model", True), ("fp8", False)]
+    rounded = [config.with_activations(flag, on_gpu=on_gpu).fp8_activations for flag, on_gpu in asked]
+    assert rounded == [declared, False, False, True]
+
+
+def test_only_fp8_weights_take_rounded_activations():
+    plain, published = parse_config(LLAMA_8B), parse_config(LLAMA_8B | {"quantization_config": BLOCK_FP8})
+    assert not replace(plain, quantization="fp8").with_activations("auto", on_gpu=True).fp8_activations
+    for config in (plain, replace(published, quantization="int8")):
+        assert not config.with_activations("auto", on_gpu=True).fp8_activations
+        with pytest.raises(UserError, match=r"needs FP8 weights\. Use --quantization fp8"):
+            config.with_activations("fp8", on_gpu=True)
+
+
+def test_a_matrix_knows_which_of_its_rows_still_share_their_scales():
+    blocks = Matrix(torch.zeros(200, 8).to(FP8), torch.ones(200, 1), 128, 128)
+    cut = [blocks.at(rows).height for rows in (slice(128, 200), slice(96, 200), torch.arange(200))]
+    assert cut == [128, 32, 1]
+    whole = blocks.at(slice(0, 128))
+    assert [Matrix.joined(parts, torch.float32).height for parts in ([whole, blocks], [blocks, whole])] == [
+        128,
+        8,
+    ]
+    assert Matrix.stacked(2, lambda index: blocks.at(slice(64 * index, 64 * index + 128))).height == 64
+
+
+@pytest.mark.parametrize(
+    ("layout", "spared", "inner", "stacked"),
+    [
+        ("channel", [], 48, 2),
+        ("small-block", [], 64, 2),
+        ("small-block", [], 48, 0),
+        ("channel", ["shared"], 48, 0),
+    ],
+)
+def test_shared_experts_join_the_stack_where_they_are_stored_alike(tmp_path, layout, spared, inner, stacked):
+    source = save_model(tmp_path / "model", "deepseek_v2", moe_intermediate_size=inner)
+    folder, x = save_fp8(source, layout, spared), torch.randn(1, 5, 96)
+    expected = oracle(source).model.layers[1].mlp(x)[0].detach()
+    for size in (1, 3):
+        terms = []
+        for loader in (reader(folder, Shard(rank, size)) for rank in range(size)):
+            assert loader.stackable("model.layers.1.mlp", loader.config.experts) == stacked
+            mixture = Mixture(loader, "model.layers.1.mlp", loader.config.experts)
+            terms.append(mixture.forward(x[0], SimpleNamespace(group=ALONE)))
+        torch.testing.assert_close(sum(terms), expected, atol=1e-4, rtol=1e-5)
 
 
 def test_seeded_weights_have_the_blocks_that_their_config_declares():

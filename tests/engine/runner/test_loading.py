@@ -202,6 +202,9 @@ def test_the_fingerprint_follows_contents_and_not_paths(tiny, folder):
     assert loaded(folder, kv_cache_dtype="fp8").fingerprint.differences(base) == ["dtype", "kv_layout"]
     int8, fp8 = (loaded(folder, quantization=name).fingerprint for name in ("int8", "fp8"))
     assert int8.differences(base) == fp8.differences(base) == int8.differences(fp8) == ["config", "dtype"]
+    rounding = loaded(folder, quantization="fp8", activation_dtype="fp8").fingerprint
+    assert rounding.differences(fp8) == ["config", "dtype"]
+    assert rounding.kv.dtype == "float32, fp8 weights, fp8 activations"
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"][77, 7] += 1e-3
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -11,6 +11,7 @@ from common.settings import WorkerSettings
 from engine.kernels import cpu
 from engine.kernels.choices import row_bucket
 from engine.kernels.reference import TorchKernels
+from engine.kernels.routing import choose_experts
 from engine.kernels.tuning import stopwatch
 from engine.kernels.tuning.call import worst_error
 from engine.kernels.tuning.findings import Findings
@@ -18,7 +19,7 @@ from engine.kernels.tuning.store import TimeStore
 from engine.kernels.tuning.tuner import Tuner
 from engine.runner.loading import load
 from kvbaton.cli import doctor
-from tests.support.models import in_chunks, oracle_logits, save_model
+from tests.support.models import edited_tensors, in_chunks, oracle_logits, save_model
 
 SETS = [f"cpu-{name}" for name in reversed(cpu.usable_instruction_sets())]
 C_SILU, TORCH_SILU = cpu.CpuKernels.silu_mul, TorchKernels.silu_mul
@@ -153,6 +154,7 @@ HARMS = {
     "add_norm": lambda out, x, residual, *_: residual.mul_(1.01),
     "norm_heads": lambda _, x, *rest: x[0].mul_(2),
     "attention": lambda out, qkv, rotation, pool, *_: pool[0].zero_(),
+    "route": lambda out, *_: out[0][-1].copy_(out[0][-1].flip(0)),
     "experts": lambda out, *_: out[0, 0].fill_(math.nan),
     "checksum": lambda out, *_: out.add_(1),
 }
@@ -174,10 +176,28 @@ def test_a_set_with_a_wrong_operation_gives_way_to_the_next(mixed, monkeypatch, 
     assert dropped.startswith(f"the {SETS[0]} set, for {operation}: it differs")
 
 
+<<<<<<< HEAD
 def test_one_near_tie_costs_no_set(tiny, monkeypatch):
     flips = iter([1])
     spoil(monkeypatch, "sample", lambda out, *_: out.tokens.add_(next(flips, 0)), SETS)
     assert (start(tiny)[1], list(flips)) == ([], [])
+=======
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_router_may_break_a_tie_its_own_way(tmp_path, monkeypatch, family):
+    folder = save_model(tmp_path / "model", family)
+    with edited_tensors(folder) as tensors:
+        for name, tensor in tensors.items():
+            if ".gate." in name:
+                tensor[1] = tensor[0]
+
+    def route(self, x, weight, routing):
+        logits = self.linear(x, weight, torch.float32)
+        logits[:, len(x) % 2] += 1e-6
+        return choose_experts(logits, routing)
+
+    monkeypatch.setattr(cpu.CpuKernels, "route", route)
+    assert load(WorkerSettings(model=str(folder), device="cpu", kv_cache_tokens=512)).dropped == []
+>>>>>>> f592bd2 (Let a router break near ties its own way at start, and test rounded activations)
 
 
 def test_plain_torch_is_the_last_resort_and_a_named_set_has_none(tiny, monkeypatch):

@@ -176,12 +176,12 @@ def test_a_set_with_a_wrong_operation_gives_way_to_the_next(mixed, monkeypatch, 
     assert dropped.startswith(f"the {SETS[0]} set, for {operation}: it differs")
 
 
-<<<<<<< HEAD
 def test_one_near_tie_costs_no_set(tiny, monkeypatch):
     flips = iter([1])
     spoil(monkeypatch, "sample", lambda out, *_: out.tokens.add_(next(flips, 0)), SETS)
     assert (start(tiny)[1], list(flips)) == ([], [])
-=======
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_a_router_may_break_a_tie_its_own_way(tmp_path, monkeypatch, family):
     folder = save_model(tmp_path / "model", family)
@@ -197,7 +197,6 @@ def test_a_router_may_break_a_tie_its_own_way(tmp_path, monkeypatch, family):
 
     monkeypatch.setattr(cpu.CpuKernels, "route", route)
     assert load(WorkerSettings(model=str(folder), device="cpu", kv_cache_tokens=512)).dropped == []
->>>>>>> f592bd2 (Let a router break near ties its own way at start, and test rounded activations)
 
 
 def test_plain_torch_is_the_last_resort_and_a_named_set_has_none(tiny, monkeypatch):

@@ -1,7 +1,7 @@
 """Control messages: msgspec structs over ZeroMQ, each led by the protocol's version.
 
-Sending never waits. ZeroMQ's queues have no limit of their own, since it would drop messages at one:
-each side bounds them by giving up on a peer that has been silent for some seconds.
+Sending never waits, and any thread may do it. ZeroMQ's queues have no limit of their own, since it would drop
+messages at one: each side bounds them by giving up on a peer that has been silent for some seconds.
 
 With the cluster's secret, links are encrypted, and each end proves that it has the secret (CURVE).
 """
@@ -14,14 +14,14 @@ import math
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import zmq
-import zmq.asyncio
 from zmq.utils import z85
 
 from common.fingerprint import PROTOCOL
+from common.host.mailbox import Mailbox
 from common.messages import Submit, Unreadable
 from common.secret import key
 from common.tasks import race
@@ -73,12 +73,13 @@ def _key_pair(secret: str, end: str) -> tuple[bytes, bytes]:
 
 class _Socket:
     def __init__(
-        self, context: zmq.asyncio.Context, kind: zmq.SocketType, incoming: Any, frozen_after: float
+        self, context: zmq.SyncContext, kind: zmq.SocketType, incoming: Any, frozen_after: float
     ) -> None:
         context.max_sockets = MAX_SOCKETS
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._complained = -math.inf
         self._socket = context.socket(kind)
+        self._mail = Mailbox(self._socket)
         self._socket.hwm = self._socket.linger = 0
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.ipv6 = True
@@ -108,7 +109,7 @@ class _Socket:
             )
 
     def close(self) -> None:
-        self._socket.close()
+        self._mail.close()
 
 
 class Listener(_Socket):
@@ -118,11 +119,12 @@ class Listener(_Socket):
         self, listener: socket.socket, incoming: Any, secret: str | None, frozen_after: float = 0
     ) -> None:
         """Takes `listener` over."""
-        context = zmq.asyncio.Context()  # its own, since a context has only one doorkeeper
+        context = zmq.Context()  # its own, since a context has only one doorkeeper
         super().__init__(context, zmq.ROUTER, incoming, frozen_after)
         self._socket.router_mandatory = True
-        self._doorkeeper = context.socket(zmq.REP)
-        self._doorkeeper.bind("inproc://zeromq.zap.01")
+        door = context.socket(zmq.REP)
+        door.bind("inproc://zeromq.zap.01")
+        self._doorkeeper = Mailbox(door)
         self._welcome = b""
         if secret:
             self._welcome = z85.decode(_key_pair(secret, "client")[0])
@@ -134,19 +136,18 @@ class Listener(_Socket):
 
     def send(self, link: bytes, message: msgspec.Struct) -> bool:
         """False if that peer's connection has ended."""
-        sending = self._socket.send_multipart([link, _frame(message)], zmq.DONTWAIT)
-        return asyncio.ensure_future(sending).exception() is None
+        return self._mail.send(link, _frame(message))
 
     async def serve(self, deliver: Callable[[bytes, Any], None]) -> None:
         await race(self._receive(deliver), self._keep_door())
 
     def close(self) -> None:
         super().close()
-        self._doorkeeper.close(linger=0)
+        self._doorkeeper.close()
 
     async def _receive(self, deliver: Callable[[bytes, Any], None]) -> None:
         while True:
-            frames = await self._socket.recv_multipart()
+            frames = await self._mail.receive()
             if (message := self._decode(frames[-1])) is not None:
                 deliver(frames[0], message)
             await asyncio.sleep(0)  # a receive that need not wait does not yield
@@ -154,9 +155,10 @@ class Listener(_Socket):
     async def _keep_door(self) -> None:
         """Answers ZeroMQ's question (its RFC 27) whether a client's key may connect."""
         while True:
-            version, request, *_, client = await self._doorkeeper.recv_multipart()
+            version, request, *_, client = await self._doorkeeper.receive()
             status = b"200" if hmac.compare_digest(client, self._welcome) else b"400"
-            await self._doorkeeper.send_multipart([version, request, status, b"", b"", b""])
+            self._doorkeeper.send(version, request, status, b"", b"", b"")
+            await asyncio.sleep(0)
 
 
 class Link(_Socket):
@@ -174,13 +176,13 @@ class Link(_Socket):
         """Raises ConnectionError for a bad address, or when out of descriptors."""
         try:
             with contextlib.ExitStack() as undo:
-                super().__init__(zmq.asyncio.Context.instance(), zmq.DEALER, incoming, frozen_after)
+                super().__init__(zmq.Context.instance(), zmq.DEALER, incoming, frozen_after)
                 undo.callback(self._socket.close)
                 self._socket.maxmsgsize = MAX_MESSAGE_BYTES if limited else -1
                 if secret:
                     self._socket.curve_serverkey = _key_pair(secret, "server")[0]
                     self._socket.curve_publickey, self._socket.curve_secretkey = _key_pair(secret, "client")
-                self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+                self._monitor = Mailbox(self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED))
                 undo.callback(self._monitor.close)
                 self._socket.connect(address)
                 undo.pop_all()
@@ -188,30 +190,32 @@ class Link(_Socket):
             raise ConnectionError(f"cannot connect to {address}: {error}") from None
 
     def send(self, message: msgspec.Struct) -> None:
-        # After a refused handshake this fails, and `broken` has the news.
-        asyncio.ensure_future(self._socket.send(_frame(message), zmq.DONTWAIT)).exception()
+        self._mail.send(_frame(message))  # after a refused handshake this fails, and `broken` has the news
 
     async def serve(self, deliver: Callable[[Any], None]) -> None:
         while True:
             deliver(await self.receive())
             # A backlog is taken in together, so that each stream then needs one write for several tokens.
             for _ in range(MAX_TOGETHER):
-                if not cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+                if not self._mail.has_mail():
                     break
-                if (message := self._decode(await self._socket.recv())) is not None:
+                if (message := await self._next()) is not None:
                     deliver(message)
             await asyncio.sleep(0)
 
     async def receive(self) -> Any:
-        while (message := self._decode(await self._socket.recv())) is None:
+        while (message := await self._next()) is None:
             await asyncio.sleep(0)
         return message
 
     async def broken(self) -> None:
         """Returns once the connection has dropped, as it does at once when the worker dies."""
-        await self._monitor.poll()  # the event is left unread, so that a second call returns too
+        await self._monitor.wait()  # the event is left unread, so that a second call returns too
 
     def close(self) -> None:
         self._socket.disable_monitor()
-        self._monitor.close(linger=0)
+        self._monitor.close()
         super().close()
+
+    async def _next(self) -> Any:
+        return self._decode((await self._mail.receive())[-1])

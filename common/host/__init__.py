@@ -1,1 +1,1 @@
-"""What this machine gives a process: cores, memory and addresses."""
+"""What this machine gives a process: cores, memory, addresses and sockets."""

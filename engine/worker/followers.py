@@ -73,7 +73,7 @@ class Followers:
 
     def tell(self, message: ToFollower) -> None:
         if self._listener:
-            for link in self._ranks:
+            for link in list(self._ranks):  # the step thread calls this too
                 self._listener.send(link, message)
 
     async def read(self, read: RankRead) -> list[RankReadEnded]:

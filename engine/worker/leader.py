@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from common import discovery
@@ -80,12 +81,14 @@ class Leader:
         core = Core(
             info, self._roles, runs_ahead=loaded.runner.runs_ahead, watchdog_s=settings.watchdog_timeout
         )
+        lock = threading.Condition()
         self._shell = Shell(
             settings,
             core,
+            lock,
             Ranks(loaded.runner, step_thread, mover, followers, Grammars(loaded.text)),
             Listener(self._control, Incoming, settings.cluster_secret),
-            Telemetry(core, self._metrics, self._tracer),
+            Telemetry(core, lock, self._metrics, self._tracer),
         )
         self._routes.publish(
             Greeting(PROTOCOL, info.peer.control, bool(settings.cluster_secret)), loaded.text

@@ -1,13 +1,16 @@
 """The I/O around a worker's core.
 
-The core lives on the event loop, and each step runs on a thread of its own. So a step never waits on a
-socket or a transfer, and pings, renewals and releases are answered in the middle of a long one.
+Two threads share the core, under one lock. The step thread plans a step, runs it, and sends its tokens, so no
+thread has to be woken between two steps. The event loop brings in everything else. The lock is free while a
+step runs, so pings, renewals and releases are answered in the middle of a long one.
 """
 
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from threading import Condition
 from time import monotonic
 from typing import NamedTuple
 
@@ -38,6 +41,8 @@ from kvtransfer.pulls import Ask, Corrupted, Read
 
 log = logging.getLogger(__name__)
 
+SENDS = (Tell, Reply, Expose, Entered)  # the actions that need no event loop
+
 
 class Ranks(NamedTuple):
     """What carries the core's decisions out."""
@@ -51,95 +56,141 @@ class Ranks(NamedTuple):
 
 class Shell:
     def __init__(
-        self, settings: WorkerSettings, core: Core, ranks: Ranks, control: Listener, telemetry: Telemetry
-    ) -> None:
-        self._settings, self._core, self._ranks = settings, core, ranks
+        self, settings: WorkerSettings, core: Core, lock: Condition, ranks: Ranks, control: Listener,
+        telemetry: Telemetry,
+    ) -> None:  # fmt: skip
+        self._settings, self._core, self._lock, self._ranks = settings, core, lock, ranks
         self._control, self._telemetry, self._tasks = control, telemetry, Background()
-        secret = settings.cluster_secret
+        self._loop, secret = asyncio.get_running_loop(), settings.cluster_secret
         self._sources = SourceLinks(
-            ranks.mover, ranks.followers, secret, self._tasks, self._from_source, core.source_lost
+            ranks.mover, ranks.followers, secret, self._tasks, self._from_source, self._source_lost
         )
-        self._cost_fit, self._changed, self._drained = CostFit(), asyncio.Event(), asyncio.Event()
-        self._grammars = GrammarStore(
-            ranks.grammars, lambda: {each.job.grammar for each in core.roster.sequences.values()}
-        )
+        self._cost_fit, self._grammars = CostFit(), GrammarStore(ranks.grammars, self._grammars_in_use)
+        self._left_over, self._drained, self._stopped = asyncio.Event(), asyncio.Event(), False
 
     async def run(self) -> None:
         try:
-            await race(self._control.serve(self._receive), self._steps(), self._ticks(), self._tasks.watch())
+            serving = self._control.serve(self._receive)
+            await race(serving, self._stepping(), self._ticks(), self._left_overs(), self._tasks.watch())
         finally:
-            self._control.close()  # load balancers see this at once, and send the work elsewhere
+            with self._lock:
+                self._stopped = True
+                self._lock.notify()
+                self._control.close()  # load balancers see this at once, and send the work elsewhere
 
     async def drain(self) -> None:
-        log.info("draining %d requests", len(self._core.roster.sequences))
-        self._core.drain()
-        self._react()
+        with self._event():
+            log.info("draining %d requests", len(self._core.roster.sequences))
+            self._core.drain()
         await self._drained.wait()
 
-    # Events
+    # The step thread
 
-    async def _steps(self) -> None:
+    async def _stepping(self) -> None:
+        await self._loop.run_in_executor(self._ranks.step_thread, self._steps)
+
+    def _steps(self) -> None:
         scheduler = self._core.scheduler
-        while True:
-            self._changed.clear()
-            if step := scheduler.next_step(began := monotonic()):
-                # Started before the last step's tokens are sent, so that the device does not wait for that.
-                running = self._start(step)
-                self._act()
-                shape = shape_of(step.spans)
-                scheduler.step_ended(await running, monotonic())
-                self._cost_fit.stepped(shape, monotonic() - began)
-            else:
-                self._act()
-                await self._changed.wait()
+        with self._lock:
+            while not self._stopped:
+                step = scheduler.next_step(began := monotonic())
+                if step and self._ranks.followers.count:
+                    self._tell_followers(step)
+                self._send()
+                if step:
+                    scheduler.step_ended(self._step(step), monotonic())
+                    self._cost_fit.stepped(shape_of(step.spans), monotonic() - began)
+                else:
+                    self._lock.wait()
 
-    def _start(self, step: Step) -> asyncio.Future[list[Result]]:
+    def _tell_followers(self, step: Step) -> None:
         for spans in (step.ahead,) if step.was_ahead else (step.spans, step.ahead):
-            if spans and self._ranks.followers.count:
+            if spans:
                 self._ranks.followers.tell(RankStep.of(spans))
-        return asyncio.get_running_loop().run_in_executor(self._ranks.step_thread, self._step, step)
 
     def _step(self, step: Step) -> list[Result]:
-        started = monotonic()
-        results = self._ranks.runner.run(step.spans, step.ahead)
-        self._telemetry.steps.observe(monotonic() - started)
-        trace("step", started, sequences=len(step.spans))
-        return results
+        """Without the lock."""
+        self._lock.release()
+        try:
+            started = monotonic()
+            results = self._ranks.runner.run(step.spans, step.ahead)
+            self._telemetry.steps.observe(monotonic() - started)
+            trace("step", started, sequences=len(step.spans))
+            return results
+        finally:
+            self._lock.acquire()
+
+    def _send(self) -> None:
+        """Actions keep their order, so if one of them needs the event loop, all are left to it."""
+        pending = self._core.life.actions
+        while pending and all(isinstance(action, SENDS) for action in pending):
+            for action in self._core.take_actions():
+                self._do(action)
+        if pending or self._core.drained():
+            self._loop.call_soon_threadsafe(self._left_over.set)
+
+    # The event loop
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[None]:
+        """Around each use of the core. It carries out the actions, and has an idle step thread plan again."""
+        with self._lock:
+            yield
+            while actions := self._core.take_actions():
+                for action in actions:
+                    self._do(action)
+            if self._core.drained():
+                self._drained.set()
+            if self._core.roster.sequences:
+                self._lock.notify()
+
+    async def _left_overs(self) -> None:
+        while await self._left_over.wait():
+            with self._event():
+                self._left_over.clear()
 
     async def _ticks(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            self._core.tick(monotonic())
-            self._react()
+            with self._event():
+                self._core.tick(monotonic())
 
     def _receive(self, link: bytes, message: Incoming) -> None:
-        self._core.receive(link, message, monotonic())
-        self._react()
+        with self._event():
+            self._core.receive(link, message, monotonic())
 
     def _from_source(self, message: ToReceiver) -> None:
-        self._core.from_source(message, monotonic())
-        if isinstance(message, Closed) and message.unbroken:
-            trace("committed", monotonic())
-        self._react()
+        with self._event():
+            self._core.from_source(message, monotonic())
+            if isinstance(message, Closed) and message.unbroken:
+                trace("committed", monotonic())
+
+    def _source_lost(self, source: str) -> None:
+        with self._event():
+            self._core.source_lost(source)
 
     async def _read(self, read: Read) -> None:
         started, connected = monotonic(), read.source in self._sources.paths
         reads, result = await self._sources.read(read)
+        with self._event():
+            if connected and not isinstance(result, str):
+                self._cost_fit.pulled(len(read.local) * self._core.roster.page_size, monotonic() - started)
+            self._core.read_ended(read, result, monotonic())
         trace("read", started, pages=len(read.local))
-        if connected and not isinstance(result, str):
-            self._cost_fit.pulled(len(read.local) * self._core.roster.page_size, monotonic() - started)
-        self._core.read_ended(read, result, monotonic())
-        self._react()
         self._telemetry.carried(reads)
 
     async def _compile(self, sequence: Sequence) -> None:
+        grammar, failure = None, None
         try:
             grammar = await self._grammars.compiled(sequence.job, lambda: sequence.state is not State.ENDED)
         except GrammarError as error:
-            self._core.compiled(sequence, None, str(error))
-        else:
-            self._core.compiled(sequence, grammar, None)
-        self._react()
+            failure = str(error)
+        with self._event():
+            self._core.compiled(sequence, grammar, failure)
+
+    def _grammars_in_use(self) -> set[str]:
+        with self._lock:
+            return {each.job.grammar for each in self._core.roster.sequences.values()}
 
     async def _retire(self, error: str) -> None:
         with contextlib.suppress(TimeoutError):
@@ -147,17 +198,6 @@ class Shell:
         raise UserError(error)
 
     # Actions
-
-    def _react(self) -> None:
-        self._act()
-        self._changed.set()
-
-    def _act(self) -> None:
-        while actions := self._core.take_actions():
-            for action in actions:
-                self._do(action)
-        if self._core.drained():
-            self._drained.set()
 
     def _do(self, action: Action) -> None:
         match action:
@@ -167,7 +207,6 @@ class Shell:
                     self._telemetry.status(message)
                 if not self._control.send(link, message):
                     self._core.balancer_lost(link)
-                    self._changed.set()
             case Entered():
                 self._telemetry.entered(action)
             case Reply(link, reply):
@@ -177,7 +216,6 @@ class Shell:
                     self._sources.send(self._core.life.sources[source].peer, asked)
                 except ConnectionError as error:
                     self._core.ask_failed(action, str(error), monotonic())
-                    self._changed.set()
             case Read():
                 self._tasks.start(self._read(action))
             case Expose(pages, change):

@@ -2,9 +2,11 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from threading import Condition
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -41,6 +43,7 @@ COUNTERS = {
     "checksum_failures": "Pages that it pulled, and found to differ from what was computed.",
 }
 UNCONNECTED = "none"
+T = TypeVar("T")
 
 
 class _Open(NamedTuple):
@@ -50,8 +53,8 @@ class _Open(NamedTuple):
 
 
 class Telemetry:
-    def __init__(self, core: Core, metrics: Metrics, tracer: Tracer) -> None:
-        self._core, self._metrics, self._tracer = core, metrics, tracer
+    def __init__(self, core: Core, lock: Condition, metrics: Metrics, tracer: Tracer) -> None:
+        self._core, self._lock, self._metrics, self._tracer = core, lock, metrics, tracer
         self._worker, paths = core.life.info.peer.id, core.life.info.paths
         self._open: dict[str, _Open] = {}
         self._phases = {name: metrics.seconds(f"{name}_seconds", meaning) for name, meaning in PHASES.items()}
@@ -71,12 +74,14 @@ class Telemetry:
         metrics.watch("dropped_kernels", "Kernels that failed their check at its start.", lambda: dropped)
         pool = core.roster.pool
         metrics.watch_load(
-            lambda: core.status().waiting,
-            lambda: core.status().running,
-            lambda: pool.counts().taken / pool.total,
+            self._locked(lambda: core.status().waiting),
+            self._locked(lambda: core.status().running),
+            self._locked(lambda: pool.counts().taken / pool.total),
         )
-        metrics.watch("pages", "KV pages.", self._pages, "state")
-        metrics.watch("queued_prompt_tokens", "Prompt tokens that it has yet to compute.", self._backlog)
+        metrics.watch("pages", "KV pages.", self._locked(self._pages), "state")
+        metrics.watch(
+            "queued_prompt_tokens", "Prompt tokens that it has yet to compute.", self._locked(self._backlog)
+        )
 
     def status(self, status: Status) -> None:
         if status.role != self._metrics.role:
@@ -107,6 +112,13 @@ class Telemetry:
                 self._failures[(path or UNCONNECTED,)] += 1
             else:
                 self._bytes[(path,)] += size
+
+    def _locked(self, read: Callable[[], T]) -> Callable[[], T]:
+        def locked() -> T:
+            with self._lock:
+                return read()
+
+        return locked
 
     def _pages(self) -> Reading:
         counts = msgspec.structs.asdict(self._core.roster.pool.counts())

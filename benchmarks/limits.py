@@ -60,7 +60,7 @@ def fleet(model: Path) -> Iterator[Fleet]:
         port = urlsplit(cluster.url).port
         [balancer] = [
             child
-            for child in cluster.process.children()
+            for child in cluster.process.children(recursive=True)
             if any(each.laddr.port == port and each.status == "LISTEN" for each in child.net_connections())
         ]
         balancer.rlimit(resource.RLIMIT_DATA, (CAP_MIB * MIB, CAP_MIB * MIB))

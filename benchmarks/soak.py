@@ -116,7 +116,9 @@ async def soak(cluster: Up, seconds: float) -> bool:
     async with cluster.client() as http:
         trial = Soak(cluster, http)
         await trial.prepare()
-        [balancer] = (child for child in cluster.process.children() if child.cmdline()[-1] == "lb")
+        [balancer] = (
+            each for each in cluster.process.children(recursive=True) if each.cmdline()[:1] == ["kvbaton: lb"]
+        )
         watched = {"up": cluster.process, "lb": balancer, **trial.spared}
         readings, taken = [], 0
         for share in (0.2, 0.8):

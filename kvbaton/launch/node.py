@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import threading
 import time
 
@@ -18,6 +17,7 @@ from common.telemetry.tracing import check_tracing
 from engine.models.checkpoint.download import download_config
 from engine.worker.transports import check_transport
 from kvbaton.launch import process
+from kvbaton.launch.forker import Child, Forker
 
 OWN_ENDING_S = 2.0
 
@@ -46,7 +46,9 @@ def check(settings: WorkerSettings) -> None:
         download_config(settings)  # one refusal of the size, and not one from each rank
 
 
-def start_ranks(role: str, settings: WorkerSettings) -> tuple[WorkerSettings, socket.socket | None]:
+def start_ranks(
+    role: str, settings: WorkerSettings, forker: Forker | None
+) -> tuple[WorkerSettings, socket.socket | None]:
     """Returns the settings that all of this node's ranks share and, on node 0, where ranks connect."""
     listener, ranks = None, settings.local_ranks
     if settings.nnodes == 1 and settings.tp > 1:
@@ -54,18 +56,18 @@ def start_ranks(role: str, settings: WorkerSettings) -> tuple[WorkerSettings, so
         settings = replace(settings, dist_init_addr=(network.LOOPBACK, network.port_of(listener)))
     elif settings.nnodes > 1 and settings.node_rank == 0 and settings.dist_init_addr:
         listener = network.listen(settings.host, settings.dist_init_addr[1], "--dist-init-addr")
-    if len(ranks) > 1:
+    if forker:  # so this node has other ranks
         settings = replace(settings, threads=settings.threads or max(1, usable_cores() // len(ranks)))
-    for rank in ranks[1:]:
-        name, environment = f"{logs.process_name()} rank {rank}", {"OMP_NUM_THREADS": str(settings.threads)}
-        child = process.spawn(name, role, settings, environment, rank=rank)
-        threading.Thread(target=_watch, args=[rank, child], name="watch-rank", daemon=True).start()
+        environment = {"OMP_NUM_THREADS": str(settings.threads)}
+        for rank in ranks[1:]:
+            child = forker.spawn(f"{logs.process_name()} rank {rank}", (role, settings, rank), environment)
+            threading.Thread(target=_watch, args=[rank, child], name="watch-rank", daemon=True).start()
     return settings, listener
 
 
-def _watch(rank: int, child: subprocess.Popen[bytes]) -> None:
+def _watch(rank: int, child: Child) -> None:
     """For a rank that fails before it has joined. After that, the links between ranks are quicker."""
-    if code := child.wait():
+    if (code := child.wait()) != 0:
         time.sleep(OWN_ENDING_S)
         logs.fatal(f"rank {rank} {process.fate(code)}; any message of its own is above.")
         os._exit(1)

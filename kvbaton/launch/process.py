@@ -1,19 +1,16 @@
 """How each of our processes starts and ends."""
 
 import contextlib
+import ctypes
 import os
 import signal
-import socket
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
-import msgspec
-
 from common.errors import UserError
-from common.settings import Settings
 from common.telemetry import logs
 
 
@@ -39,49 +36,19 @@ def run(name: str, body: Callable[[], None]) -> NoReturn:
     os._exit(code)
 
 
-class Launch(msgspec.Struct):
-    """What a child is told, on standard input: a command line would show its secrets to all."""
-
-    name: str
-    command: str
-    settings: msgspec.Raw
-    listener: int | None  # a descriptor
-    rank: int | None
-
-
-def spawn(
-    name: str,
-    command: str,
-    settings: Settings,
-    environment: dict[str, str],
-    *,
-    listener: socket.socket | None = None,
-    rank: int | None = None,
-) -> subprocess.Popen[bytes]:
-    """The child ends with this process, however that ends. It takes over a port that is open already."""
-    descriptor = listener.fileno() if listener else None
-    # The child inherits this, or an early SIGINT would print a traceback from among its imports.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        child = subprocess.Popen(
-            # -P, or a common.py in the working directory would stand in for our package.
-            [sys.executable, "-P", "-m", "kvbaton.launch.child", name],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            pass_fds=[] if descriptor is None else [descriptor],
-            env=os.environ | environment,
-            process_group=0,  # Ctrl-C is ours to pass on
+def set_title(name: str) -> None:
+    """What `ps` shows. A forked process would show its parent's command line, with any secret on it."""
+    if sys.platform == "linux":
+        # The 48th and 49th fields say where the command line lies in our memory.
+        start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
+        ctypes.memmove(
+            start, f"kvbaton: {name}".encode()[: end - start - 1].ljust(end - start, b"\0"), end - start
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    assert child.stdin
-    launch = Launch(name, command, msgspec.Raw(msgspec.json.encode(settings)), descriptor, rank)
-    with contextlib.suppress(BrokenPipeError):
-        child.stdin.write(msgspec.json.encode(launch) + b"\n")
-    return child
 
 
-def fate(code: int) -> str:
+def fate(code: int | None) -> str:
+    if code is None:
+        return "ended"
     if code == -signal.SIGKILL:
         return "was killed (by SIGKILL, as when memory runs out)"
     return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"

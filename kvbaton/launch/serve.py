@@ -17,8 +17,11 @@ from common.host import network
 from common.messages import RoleName
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.telemetry import logs
+from kvbaton.launch.forker import Forker
 
 OPEN_FILES = 65536
+BALANCER_MODULES = "uvloop", "loadbalancer.http.app"
+WORKER_MODULES = "engine.worker.leader", "engine.worker.follower", "prefill.role", "decode.role"
 
 
 def collect_seldom() -> None:
@@ -44,6 +47,22 @@ def run_server(command: str, given: Given) -> None:
 
 
 run_prefill, run_decode, run_lb = (partial(run_server, command) for command in ("prefill", "decode", "lb"))
+
+
+def balancer_forker() -> Forker:
+    return Forker("forker of the load balancer", BALANCER_MODULES, _serve_as_child)
+
+
+def worker_forker(name: str = "forker of workers") -> Forker:
+    return Forker(name, WORKER_MODULES, _serve_as_child)
+
+
+def _serve_as_child(message: bytes, descriptors: dict[str, int]) -> None:
+    """The message has `serve`'s command, settings and rank."""
+    command, raw, rank = msgspec.json.decode(message, type=tuple[str, msgspec.Raw, int | None])
+    settings = msgspec.json.decode(raw, type=BalancerSettings if command == "lb" else WorkerSettings)
+    http = socket.socket(fileno=descriptors["http"]) if "http" in descriptors else None
+    serve(command, settings, http, rank)
 
 
 def serve(command: str, settings: Settings, http: socket.socket | None, rank: int | None = None) -> None:
@@ -74,9 +93,10 @@ def _worker(
     role: RoleName = "prefill" if command == "prefill" else "decode"
     others = None
     if rank is None:
+        forker = worker_forker("forker of ranks") if len(settings.local_ranks) > 1 else None
         node.check(settings)  # whatever can fail quickly does so before torch is imported
         rank = settings.local_ranks[0]
-        settings, others = node.start_ranks(role, settings)
+        settings, others = node.start_ranks(role, settings, forker)
     if rank == 0 and http:
         from engine.worker.leader import Leader
 

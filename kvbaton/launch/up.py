@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from functools import partial
+from typing import NamedTuple
 
 import httpx
 from msgspec import convert
@@ -24,18 +25,24 @@ from common.host.cores import usable_cores
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry import logs
-from engine.models.checkpoint.download import download_model
-from kvbaton.launch import node, process, shares
+from kvbaton.launch import process, serve, shares
 from kvbaton.launch.flags import FleetSettings
+from kvbaton.launch.forker import Forker
 from kvbaton.launch.status import bearer
 
 log = logging.getLogger(__name__)
 
 STOP_S = 5.0
+READY_POLL_S = 0.03
 FIRST_BACK_OFF_S, MAX_BACK_OFF_S = 0.5, 30.0
 HEALTHY_S = 30.0  # a child that lived this long starts its back-off anew
 
 Fleet = list[tuple[str, WorkerSettings]]  # each worker's role and settings
+
+
+class Forkers(NamedTuple):
+    workers: Forker
+    balancer: Forker  # apart, since it must not load torch
 
 
 def run_cluster(given: Given) -> None:
@@ -45,6 +52,11 @@ def run_cluster(given: Given) -> None:
     if balancer.disaggregate == "always" and not shape.prefill:
         raise UserError("--disaggregate always needs a prefill worker. Raise --prefill.")
     listener = network.listen(balancer.host, balancer.port, "--port")
+    # Early, so that they import while this process checks and downloads, and so that they inherit little.
+    forkers = Forkers(serve.worker_forker(), serve.balancer_forker())
+    from engine.models.checkpoint.download import download_model
+    from kvbaton.launch import node
+
     asyncio.run(discovery.check_etcd(balancer))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception would wait for the file being downloaded
     if not balancer.etcd:
@@ -60,18 +72,26 @@ def run_cluster(given: Given) -> None:
         node.check(worker)
     folder, model = str(download_model(worker)[0]), worker.served_model_name or worker.model
     fleet = [(role, replace(worker, model=folder, served_model_name=model)) for role, worker in fleet]
-    asyncio.run(_supervise(fleet, balancer, listener, model))
+    asyncio.run(_supervise(forkers, fleet, balancer, listener, model))
 
 
 class _Child:
     """Its port stays open here, so that each of its lives has the same address."""
 
     def __init__(
-        self, name: str, command: str, settings: Settings, listener: socket.socket, **environment: str
+        self,
+        forker: Forker,
+        name: str,
+        command: str,
+        settings: Settings,
+        listener: socket.socket,
+        **environment: str,
     ) -> None:
-        self.wanted = True
+        self.wanted, self._listener = True, listener
         self.name, self.command, self.url = name, command, network.local_url(listener)
-        self._spawn = partial(process.spawn, name, command, settings, environment, listener=listener)
+        self._spawn = partial(
+            forker.spawn, name, (command, settings, None), environment, http=listener.fileno()
+        )
         self._start()
 
     def _start(self) -> None:
@@ -79,14 +99,14 @@ class _Child:
         self.process, self.ended, self._started = self._spawn(), asyncio.Event(), time.monotonic()
 
         def wait() -> None:
-            self.process.wait()
+            self._status = self.process.wait()
             loop.call_soon_threadsafe(self.ended.set)
 
         threading.Thread(target=wait, name="watch-child", daemon=True).start()
 
     async def fate(self) -> str:
         await self.ended.wait()
-        return f"{self.name} {process.fate(self.process.returncode)}"
+        return f"{self.name} {process.fate(self._status)}"
 
     async def keep_alive(self) -> None:
         back_off = FIRST_BACK_OFF_S
@@ -103,11 +123,11 @@ class _Child:
         try:
             await asyncio.wait_for(self.ended.wait(), STOP_S)
         except TimeoutError:
-            self.process.kill()
+            self.process.send_signal(signal.SIGKILL)
             await self.ended.wait()
 
 
-def _start_workers(fleet: Fleet) -> list[_Child]:
+def _start_workers(forker: Forker, fleet: Fleet) -> list[_Child]:
     gpus = shares.visible_gpus() if fleet[0][1].device != "cpu" else []
     divided = shares.divide([worker.tp for _, worker in fleet], usable_cores(), gpus)
     children: list[_Child] = []
@@ -117,21 +137,23 @@ def _start_workers(fleet: Fleet) -> list[_Child]:
         environment = {"OMP_NUM_THREADS": str(threads)}
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if gpus else {}
         settings = replace(worker, threads=threads, workers_per_device=share.workers_per_device)
-        children.append(_Child(name, role, settings, network.listen(worker.host, 0, "--port"), **environment))
+        listener = network.listen(worker.host, 0, "--port")
+        children.append(_Child(forker, name, role, settings, listener, **environment))
     return children
 
 
-async def _supervise(fleet: Fleet, settings: BalancerSettings, listener: socket.socket, model: str) -> None:
+async def _supervise(
+    forkers: Forkers, fleet: Fleet, settings: BalancerSettings, listener: socket.socket, model: str
+) -> None:
     signals = StopSignals()
-    workers = _start_workers(fleet)
+    workers = _start_workers(forkers.workers, fleet)
     urls = {role: tuple(each.url for each in workers if each.command == role) for role in dict(fleet)}
     settings = replace(settings, wait_for_workers=len(workers), **({} if settings.etcd else urls))
-    balancer = _Child("lb", "lb", settings, listener)
+    balancer = _Child(forkers.balancer, "lb", "lb", settings, listener)
     children = [*workers, balancer]
 
     async def watch() -> None:
-        pids = {worker.process.pid for worker in workers}
-        joined = _until_ready(balancer.url, settings.admin_key or settings.api_key, pids)
+        joined = _until_ready(balancer.url, settings.admin_key or settings.api_key, workers)
         if fate := await race(*(child.fate() for child in children), joined):
             if balancer.wanted:
                 raise UserError(f"{fate} while starting; any message of its own is above.")
@@ -142,7 +164,7 @@ async def _supervise(fleet: Fleet, settings: BalancerSettings, listener: socket.
     async def drain() -> None:
         """The workers stay until the load balancer has no stream left."""
         balancer.wanted = False
-        balancer.process.terminate()
+        balancer.process.send_signal(signal.SIGTERM)
         await balancer.ended.wait()
 
     try:
@@ -151,14 +173,16 @@ async def _supervise(fleet: Fleet, settings: BalancerSettings, listener: socket.
         await asyncio.gather(*(child.stop() for child in children))
 
 
-async def _until_ready(url: str, key: str | None, pids: set[int]) -> None:
-    async with httpx.AsyncClient(base_url=url, headers=bearer(key), trust_env=False) as http:
+async def _until_ready(url: str, key: str | None, workers: list[_Child]) -> None:
+    # It speaks no TLS, and certificates are slow to load.
+    async with httpx.AsyncClient(base_url=url, headers=bearer(key), trust_env=False, verify=False) as http:
         while True:
             with contextlib.suppress(httpx.TransportError):
                 joined = {row["pid"] for row in (await http.get("/cluster")).json()["workers"]}
+                pids = {worker.process.pid for worker in workers}
                 if pids <= joined and (await http.get("/ready")).is_success:
                     return
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(READY_POLL_S)
 
 
 def _welcome(url: str, model: str, needs_key: bool) -> str:

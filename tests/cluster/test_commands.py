@@ -64,10 +64,11 @@ def test_bad_input_gets_a_short_message(line, message, tiny, tmp_path, monkeypat
 def test_up_leaves_no_process_behind(tiny, number, moment):
     kind = Server if moment == "loading" else ForkedServer  # which would load too quickly
     with kind("up", "--model", tiny, "--prefill", 0) as server:
-        family = eventually(lambda: len(found := server.family()) == 3 and found)
+        family = eventually(lambda: server.child("lb") and server.family())
         if moment == "serving":
             server.ready().tokens([1, 2], 3)
-            family[1].suspend()
+            family = server.family()
+            server.child("decode-0").suspend()
         server.process.send_signal(number)
         assert server.process.wait(30) == (0 if number in (signal.SIGINT, signal.SIGTERM) else -number)
         eventually(lambda: not any(map(alive, family)), 20)
@@ -91,7 +92,7 @@ cli.main()
 @pytest.mark.parametrize(
     ("line", "module", "function"),
     [
-        ("up --prefill 0 --model {tiny}", "kvbaton.launch.process", "spawn"),
+        ("up --prefill 0 --model {tiny}", "kvbaton.launch.forker", "Forker.spawn"),
         ("lb", "loadbalancer.http.app", "log.info"),
     ],
 )
@@ -123,6 +124,45 @@ def test_up_restarts_its_last_worker_and_the_stream_waits_for_it(tiny, faults):
         assert tokens + list(map(token_of, events)) == server.tokens([1], 200)
         assert "decode-0 was killed" in server.output()
         assert server.cluster()["retries"] == 1
+
+
+def test_up_restarts_its_load_balancer_without_torch_and_outlives_a_forker(tiny):
+    with Server("up", "--model", tiny, "--prefill", 0) as server:
+        eventually(lambda: "is ready at" in server.output())
+        answer, first = server.tokens([1, 2], 3), server.child("lb")
+        first.kill()
+        eventually(lambda: not alive(first))
+        assert server.ready().tokens([1, 2], 3) == answer
+        assert not any("torch" in each.path for each in server.child("lb").memory_maps())
+        family, worker = server.family(), server.child("decode-0")
+        server.child("forker of workers").kill()
+        assert server.tokens([1, 2], 3) == answer
+        worker.kill()
+        assert server.process.wait(30) == 1
+        assert "cannot start decode-0: the forker of workers has gone" in server.output()
+        eventually(lambda: not any(map(alive, family)), 20)
+
+
+FORKS_A_WORKER = """
+import os, torch
+from kvbaton.launch.forker import Forker
+from kvbaton.launch.serve import WORKER_MODULES
+
+def report(message, descriptors):
+    os.write(descriptors["out"], b"%s %s" % (message, os.environb[b"CUDA_VISIBLE_DEVICES"]))
+    os._exit(7)
+
+for name in ("is_available", "device_count", "_lazy_init"):
+    setattr(torch.cuda, name, None)  # so a call fails
+forker, (reading, writing) = Forker("forker", WORKER_MODULES, report), os.pipe()
+status = forker.spawn("child", 1, {"CUDA_VISIBLE_DEVICES": "3"}, out=writing).wait()
+os.close(writing)
+print(status, open(reading).read())
+"""
+
+
+def test_a_worker_is_forked_before_cuda_is_asked_anything_and_gets_its_own_gpus_and_descriptors():
+    assert subprocess.check_output([sys.executable, "-P", "-c", FORKS_A_WORKER], timeout=60) == b"7 1 3\n"
 
 
 def test_up_has_a_secret_of_its_own_so_no_other_worker_joins(tiny):

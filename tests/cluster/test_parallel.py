@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests.support.faults import AHEAD, run_ahead
@@ -94,7 +93,7 @@ def test_a_lost_rank_ends_its_group_and_the_stream_goes_on(tiny, faults, rank, n
         ForkedServer("lb", "--decode", group.url, single.url, "--policy", "round-robin") as balancer,
     ):
         balancer.workers(2)
-        ranks = group.family()
+        ranks, family = [group.family()[0], group.child("rank 1")], group.family()
         with contextlib.ExitStack() as stack:
             with faults.slow_steps():
                 streams = [stack.enter_context(balancer.stream([1, 2], 100)) for _ in range(2)]
@@ -106,7 +105,7 @@ def test_a_lost_rank_ends_its_group_and_the_stream_goes_on(tiny, faults, rank, n
         assert_greedy(tiny, [1, 2], answers[0])
         assert balancer.cluster()["retries"] == 1
         assert group.process.wait(20) != 0
-        eventually(lambda: not any(map(alive, ranks)), 20)
+        eventually(lambda: not any(map(alive, family)), 20)
 
 
 def test_ranks_agree_after_an_abort_and_after_one_ranks_failed_read(tiny, faults):
@@ -123,7 +122,7 @@ def test_ranks_agree_after_an_abort_and_after_one_ranks_failed_read(tiny, faults
             next(running), next(running)
             with server.stream(list(range(40)), 9) as second:
                 answer = [token_of(next(second))]
-                psutil.Process(prefill["pid"]).children()[0].suspend()
+                server.child("prefill-0 rank 1").suspend()
                 first.close()
                 answer += map(token_of, second)
         assert len(answer) == 9

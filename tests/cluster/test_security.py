@@ -187,11 +187,7 @@ def test_no_secret_reaches_a_log_or_a_childs_command_line(tiny):
         eventually(lambda: "is ready at" in up.output(), 120)
         shown = up.output()
     with Server(*line) as up:
-
-        def children():
-            lines = [child.cmdline() for child in up.family()[1:]]
-            return sum("kvbaton.launch.child" in each for each in lines) == 2 and lines
-
-        shown += str(eventually(children))
+        eventually(lambda: up.child("decode-0") and up.child("lb"))
+        shown += str([child.cmdline() for child in up.family()[1:]])
     assert SECRET not in shown
     assert API not in shown

@@ -52,7 +52,7 @@ def serve(wheel, tiny, tmp_path):
         (work / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
     with Server("up", "--model", tiny, "--prefill", 0, program=[home / "bin/kvbaton"], cwd=work) as server:
         assert_greedy(tiny, [1, 2, 3], server.ready().tokens([1, 2, 3], 9))
-        assert all(str(home) in " ".join(process.cmdline()) for process in server.family())
+        assert str(home) in " ".join(server.family()[0].cmdline())
         return {row["kernels"] for row in server.workers(1)}, server.output()
 
 

@@ -1,20 +1,15 @@
 """Commands forked from a process that has imported torch already, so that each starts in a moment.
 
-Their children are forked too: the workers of `kvbaton up`, and a worker's other ranks. A variable that a
-library reads as it is imported, such as HF_HUB_OFFLINE, has no effect here.
+A variable that a library reads as it is imported, such as HF_HUB_OFFLINE, has no effect here.
 """
 
 import contextlib
 import ctypes
-import gc
 import multiprocessing
 import os
-import runpy
-import signal
 import subprocess
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 
 from tests.support.processes import Server
@@ -47,7 +42,6 @@ class Forked(_context.Process):
         if self._inside:
             _enter(self._inside)
         os.chdir(self._cwd)
-        subprocess.Popen = _ForkingPopen
         for patch in self._prepare:
             patch()
         sys.argv = ["kvbaton", *self._arguments]
@@ -73,37 +67,6 @@ def _enter(prefix):
             with open(f"/proc/{cat.pid}/ns/{kind}") as namespace:
                 if libc.setns(namespace.fileno(), 0):
                     raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace")
-
-
-class _ForkingPopen(subprocess.Popen):
-    """Popen makes the child with its pipes and its process group, and the child never reaches its exec."""
-
-    def __init__(self, command, **options):
-        if list(command[:3]) == [sys.executable, "-P", "-m"] and command[3].startswith("kvbaton."):
-            options["preexec_fn"] = lambda: _run_module(command[3:], options["env"], options["pass_fds"])
-        super().__init__(command, **options)
-
-
-def _run_module(arguments, environment, passed):
-    """Sheds what an exec would: descriptors, signal handlers and the environment."""
-    gc.enable()
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
-    # They are blanked and not closed, since the parent's objects still own their numbers.
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, null, *passed}:
-        os.dup2(null, descriptor, inheritable=False)
-    os.environ.clear()
-    os.environ.update(environment)
-    _parents_stdin, sys.stdin, sys.argv = sys.stdin, open(0), list(arguments)  # noqa: SIM115
-    try:
-        runpy.run_module(arguments[0], run_name="__main__")
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
 
 
 def run_forked(*arguments, timeout=120, **options):

@@ -101,6 +101,14 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
+    def child(self, name):
+        """By the end of its title, such as `lb` or `prefill-0 rank 1`."""
+        for each in self.family()[1:]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if " ".join(each.cmdline()).rstrip().endswith(f" {name}"):
+                    return each
+        return None
+
     def output(self):
         with open(self._log.name) as log:
             return log.read()

@@ -1,100 +1,122 @@
-"""Runs llama.cpp, vLLM and kvbaton in turn, and writes the comparison."""
+"""Lets llama.cpp, vLLM and kvbaton take turns on the same cores, and writes the comparison."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
-from datetime import date
+import time
 from pathlib import Path
 
-import psutil
-
-from benchmarks.peers import install, report, rows
-from benchmarks.peers.launch import launch
-from benchmarks.peers.record import Conditions, Measurement, Record, resume
-from benchmarks.peers.setups import SERVERS, Bench, Setup
+from benchmarks.peers import goodput, install, report
+from benchmarks.peers.limits import Gauge, Work
+from benchmarks.peers.record import Conditions, Record, resume
+from benchmarks.peers.rows import ROWS
+from benchmarks.peers.setups import OURS, PEERS, SERVERS, UNSPLIT, Bench
+from benchmarks.peers.tuning import Tuning
+from benchmarks.peers.turns import Turns
 from common import hub
 from common.errors import UserError
 from common.flags import duration
 from common.settings import DEFAULT_MODEL
 from kvbaton.bench.serve.results import Slo
 
+RESULTS = Path(__file__).parent / "results"
+CLOSING_S = 20.0  # to end the servers and write the results
 
-def parse() -> argparse.Namespace:
-    allowed = sorted(os.sched_getaffinity(0))
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    allowed, rows = sorted(os.sched_getaffinity(0)), [*ROWS, "goodput"]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvbaton/peers")
     parser = argparse.ArgumentParser("make bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--servers", nargs="+", choices=SERVERS, default=list(SERVERS), help="which to run (default: all)")
-    add("--rows", nargs="+", choices=rows.ROWS, default=list(rows.ROWS), help="which to run (default: all)")
+    add("--model", default=DEFAULT_MODEL, help="a folder, or a name on the hub (default: %(default)s)")
+    add(
+        "--servers",
+        nargs="+",
+        choices=SERVERS,
+        default=[*PEERS, UNSPLIT, OURS],
+        help="(default: %(default)s)",
+    )
+    add("--rows", nargs="+", choices=rows, default=rows, help="which to run (default: all)")
+    add("--rounds", type=int, help="turns of each server on each row (default: 3, and 2 for loop)")
+    add(
+        "--minutes", type=float, default=15.0, help="goodput gets what is left of them (default: %(default)g)"
+    )
     add("--add", action="store_true", help="keep the earlier figures that this run does not measure again")
     add("--cores", nargs="+", type=int, default=allowed[:2], help="the servers' (default: the first two)")
     add("--ttft-slo", type=duration, default=10.0, help="for goodput, in seconds (default: %(default)s)")
     add("--itl-slo", type=duration, default=0.5, help="for goodput, in seconds (default: %(default)s)")
     add("--cache", type=Path, default=cache, help="where the peers are kept (default: %(default)s)")
-    add("--out", type=Path, default=Path(__file__).parent / "results", help="(default: %(default)s)")
-    options = parser.parse_args()
-    options.cores = sorted(set(options.cores))
+    add("--out", type=Path, help=f"(default: {RESULTS}, or for another model a folder in it)")
+    options = parser.parse_args(arguments)
+    options.cores, options.rows = sorted(set(options.cores)), [row for row in rows if row in options.rows]
     if len(options.cores) < 2 or not set(options.cores) <= set(allowed):
         parser.error(f"--cores needs two or more of {allowed}")
+    if not (options.minutes > 0 and (options.rounds is None or options.rounds > 0)):
+        parser.error("--minutes and --rounds must be above 0")
+    options.out = options.out or RESULTS / (
+        "" if options.model == DEFAULT_MODEL else Path(options.model).name
+    )
     return options
-
-
-def measure(server: str, setup: Setup, wanted: list[str], bench: Bench, aim: rows.Aim) -> Measurement:
-    result = Measurement(server, SERVERS[server].version, setup.name, str(date.today()), {})
-    log = bench.cache / "logs" / f"{server} {setup.name}.log".replace(",", "").replace(" ", "-")
-
-    def note(figures: rows.Figures) -> None:
-        result.figures |= {name: float(f"{value:.4g}") for name, value in figures.items()}
-        print("   ", *(f"{name} {result.figures[name]:g}" for name in figures), file=sys.stderr)
-
-    print(f"{SERVERS[server].title}, {setup.name}", file=sys.stderr)
-    try:
-        with launch(setup, bench.cores, log) as running:
-            note({"start_s": running.start_s})
-            rows.warm(running.client)
-            for row in wanted:
-                note(rows.ROWS[row](running.client, aim))
-            total, largest = running.memory()
-            note({"memory_mb": total / 1e6, "process_mb": largest / 1e6})
-    except (UserError, psutil.Error) as error:
-        result.error = str(error)
-        print(f"    failed: {error}. Its output is in {log}.", file=sys.stderr)
-    return result
 
 
 def run(options: argparse.Namespace) -> int:
     slo, saved = Slo(options.ttft_slo, options.itl_slo), options.out / "results.json"
-    conditions = Conditions(DEFAULT_MODEL, install.processor("model name"), options.cores, slo)
+    conditions = Conditions(options.model, install.processor("model name"), options.cores, slo)
     record = resume(saved, conditions) if options.add else Record(conditions=conditions, measurements=[])
-    for folder in (options.cache / "logs", options.out):
+    model = hub.download(options.model, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    bench = Bench(model, Work.of(model), options.cache.resolve(), options.cores)
+    for folder in (bench.cache, options.out):
         folder.mkdir(parents=True, exist_ok=True)
-    model = hub.download(DEFAULT_MODEL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
-    bench = Bench(model, options.cache.resolve(), options.cores)
-    for server in options.servers:
-        next(SERVERS[server].setups(bench))  # installs it now, so that a failure wastes no measurement
+    tunings = {server: Tuning(bench, server) for server in options.servers}
+    plan = {server: tuning.choose(options.rows, slo) for server, tuning in tunings.items()}
+    deadline = time.monotonic() + 60 * options.minutes - CLOSING_S
     # This process is the client. It keeps off the servers' cores if there are others.
     os.sched_setaffinity(0, os.sched_getaffinity(0) - set(bench.cores) or bench.cores)
-    failed = False
-    for server in options.servers:
-        aim = rows.Aim(slo, 0)
-        for setup in SERVERS[server].setups(bench):
-            if wanted := [row for row in setup.rows if row in options.rows]:
-                record.add(result := measure(server, setup, wanted, bench, aim), wanted)
-                aim = aim._replace(to_beat=result.figures.get("goodput", aim.to_beat))
-                record.save(saved)
-                failed |= bool(result.error)
-    (options.out / "table.md").write_text(table := report.table(record), encoding="utf-8")
+    gauge, turns = Gauge(bench.cores), Turns(bench, plan)
+    try:
+        with contextlib.closing(turns):
+            for row in options.rows:
+                record.limits, record.work = gauge.measure(), bench.work
+                if row in ROWS:
+                    turns.measure(row, options.rounds or ROWS[row].rounds)
+                else:
+                    _find_goodput(
+                        turns, tunings, goodput.target_rate(bench.work, gauge.limits), slo, deadline
+                    )
+    finally:  # an interrupted run keeps the rows that it finished
+        if turns.results:
+            record.add(list(turns.results.values()))
+            _write(record, options.out)
+    return int(any(each.error for each in turns.results.values()))
+
+
+def _find_goodput(turns: Turns, tunings: dict[str, Tuning], unit: float, slo: Slo, deadline: float) -> None:
+    searches = {
+        server: goodput.Search.near(
+            tuning.notes.goodput or goodput.estimate(turns.figures(server)) or unit, unit
+        )
+        for server, tuning in tunings.items()
+    }
+    turns.search(searches, slo, deadline)
+    for server, search in searches.items():
+        tunings[server].notes.goodput = search.rate
+        tunings[server].save()
+
+
+def _write(record: Record, out: Path) -> None:
+    record.save(out / "results.json")
+    (out / "table.md").write_text(table := report.table(record), encoding="utf-8")
     print(table)
     if any(each.figures for each in record.measurements):
-        report.plot(record, options.out / "plot.png")
-    return int(failed)
+        report.plot(record, out / "plot.png")
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running server is ended too
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended too
     try:
-        sys.exit(run(parse()))
+        sys.exit(run(parse(sys.argv[1:])))
     except (UserError, OSError) as error:
         sys.exit(f"make bench: {error}")
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """Puts each peer in a cache folder, apart from our environment. A finished step is not done again."""
 
+import functools
 import hashlib
 import os
 import platform
@@ -26,6 +27,7 @@ CMAKE_OPTIONS = [
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ]
+GGUF_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 # Text needs none of these, and they would replace the torch that vLLM was built for.
 MEDIA_PACKAGES = ("torchvision", "torchaudio", "torchcodec")
 PIP = sys.executable, "-m", "pip", "--quiet"
@@ -51,17 +53,26 @@ def llama_server(cache: Path) -> Path:
     return program
 
 
-def gguf(cache: Path, model: Path) -> Path:
-    """The model's bf16 weights in llama.cpp's format, by its own converter."""
-    with (model / "model.safetensors").open("rb") as weights:
-        converted = cache / f"{hashlib.file_digest(weights, 'sha256').hexdigest()[:16]}.gguf"
+def gguf(cache: Path, model: Path, dtype: str) -> Path:
+    """The model's weights in llama.cpp's format, by its own converter."""
+    converted = cache / f"{weights_digest(model)}-{GGUF_TYPES[dtype]}.gguf"
     if not converted.exists():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             _run(*PIP, "install", "--target", scratch, "sentencepiece", "requests")
             converter, partial = _llama_source(cache) / "convert_hf_to_gguf.py", Path(scratch, "model.gguf")
-            _run(sys.executable, converter, model, "--outtype=bf16", "--outfile", partial, PYTHONPATH=scratch)
+            options = "--outtype", GGUF_TYPES[dtype], "--outfile", partial
+            _run(sys.executable, converter, model, *options, PYTHONPATH=scratch)
             partial.rename(converted)
     return converted
+
+
+@functools.cache
+def weights_digest(model: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(model.glob("model*.safetensors")):
+        with path.open("rb") as weights:
+            hashlib.file_digest(weights, lambda: digest)
+    return digest.hexdigest()[:16]
 
 
 def vllm(cache: Path) -> Path:

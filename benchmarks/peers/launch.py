@@ -1,67 +1,104 @@
-"""Starts a setup's programs on the chosen cores, watches their memory, and ends them."""
+"""Starts a setup's programs on the chosen cores, keeps them stopped outside their turns, and ends them."""
 
 import contextlib
 import ipaddress
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
-from benchmarks.peers.setups import KV_BYTES, LOOPBACK, MODEL_NAME, Setup
+from benchmarks.peers.setups import LOOPBACK, SERVERS, Bench, Setup
 from common.errors import UserError
 from kvbaton.bench.serve.client import Client, Timing
 
 START_S = 1800.0
 STOP_S = 15.0
+FAULTS = UserError, psutil.Error
 
 
-class Running(NamedTuple):
-    client: Client
-    start_s: float  # until its first answer
-    roots: list[psutil.Process]
+class Running:
+    """Even at rest a server takes some CPU time, so it gets none but in `turn`."""
 
-    def memory(self) -> tuple[int, int]:
-        """Of all its processes, with shared pages counted once; and the largest one's resident bytes."""
-        processes = _descendants(self.roots)
-        return sum(each.memory_full_info().pss for each in processes), max(map(_resident, processes))
+    def __init__(self, bench: Bench, server: str, setup: Setup) -> None:
+        self._programs, self._bench = SERVERS[server].programs(bench, setup), bench
+        self._workers, self._pool_bytes = SERVERS[server].workers, setup.kv_bytes(bench.work)
+        self._roots: list[psutil.Process] = []
+        self.log = bench.cache / "logs" / f"{server} {setup}.log".replace(",", "").replace(" ", "-")
 
+    def client(self, timeout: float = 600.0) -> Client:
+        url = f"http://{LOOPBACK}:{self._programs[-1].port}"
+        return Client(url, model=str(self._bench.model), timeout=timeout)
 
-def _resident(process: psutil.Process) -> int:
-    """Without shared memory beyond one KV pool: a worker that pulls from another maps that one's too."""
-    status = Path(f"/proc/{process.pid}/status").read_text().split()
-    shared = int(status[status.index("RssShmem:") + 1]) * 1024
-    return process.memory_info().rss - max(0, shared - KV_BYTES)
-
-
-@contextlib.contextmanager
-def launch(setup: Setup, cores: list[int], log: Path) -> Iterator[Running]:
-    # A setting left in the shell would change one server and not the others.
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("KVBATON_", "LLAMA_", "VLLM_", "OMP_"))
-    }
-    roots: list[psutil.Process] = []
-    began = time.perf_counter()
-    try:
-        with log.open("w") as output:
-            for program in setup.programs:
-                command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, program.words)]
+    def start(self) -> float:
+        """Gives the seconds until its first answer."""
+        # A setting left in the shell would change one server and not the others.
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("KVBATON_", "LLAMA_", "VLLM_", "OMP_"))
+        }
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        began, cores = time.perf_counter(), ",".join(map(str, self._bench.cores))
+        with self.log.open("w") as output:
+            for program in self._programs:
+                command = ["taskset", "--cpu-list", cores, *map(str, program.words)]
                 environment = inherited | program.environment
-                roots.append(
+                self._roots.append(
                     psutil.Popen(command, stdout=output, stderr=output, env=environment, process_group=0)
                 )
-        client = Client(f"http://{LOOPBACK}:{setup.programs[-1].port}", model=MODEL_NAME)
-        _wait_for_an_answer(client, roots)
-        running = Running(client, time.perf_counter() - began, roots)
-        _check_loopback(roots)
-        yield running
-    finally:
-        _stop(roots)
+        _wait_for_an_answer(self.client(), self._roots)
+        start_s = time.perf_counter() - began
+        _check_loopback(self._roots)
+        self._signal(signal.SIGSTOP)
+        return start_s
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        self._signal(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def memory(self) -> tuple[int, int]:
+        """Of all its processes, with shared pages counted once; and the largest one's resident bytes.
+
+        Our pools are shared memory, and by default larger than the peers'. Only as much of them counts.
+        """
+        processes = _descendants(self._roots)
+        pools = sum(_field(each, "smaps_rollup", "Pss_Shmem") for each in processes)
+        total = sum(_field(each, "smaps_rollup", "Pss") for each in processes)
+        largest = max(
+            each.memory_info().rss - max(0, _field(each, "status", "RssShmem") - self._pool_bytes)
+            for each in processes
+        )
+        return total - max(0, pools - self._workers * self._pool_bytes), largest
+
+    def close(self) -> None:
+        processes = _descendants(self._roots)
+        self._signal(signal.SIGCONT)
+        for root in self._roots:
+            root.send_signal(signal.SIGINT)
+        psutil.wait_procs(self._roots, STOP_S)
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(self._roots, STOP_S)
+        self._roots = []
+
+    def _signal(self, number: signal.Signals) -> None:
+        for process in _descendants(self._roots):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+def _field(process: psutil.Process, file: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s+(\d+) kB", Path(f"/proc/{process.pid}/{file}").read_text(), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
 
 
 def _wait_for_an_answer(client: Client, roots: list[psutil.Process]) -> None:
@@ -87,14 +124,3 @@ def _check_loopback(roots: list[psutil.Process]) -> None:
 
 def _descendants(roots: list[psutil.Process]) -> list[psutil.Process]:
     return [process for root in roots for process in (root, *root.children(recursive=True))]
-
-
-def _stop(roots: list[psutil.Process]) -> None:
-    processes = _descendants(roots)
-    for root in roots:
-        root.send_signal(signal.SIGINT)
-    psutil.wait_procs(roots, STOP_S)
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(roots, STOP_S)

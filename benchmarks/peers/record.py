@@ -1,15 +1,15 @@
 """Everything that was measured, as it is saved."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from benchmarks.peers.limits import Limits, Work
 from common.errors import UserError
 from kvbaton.bench.serve.results import Slo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Conditions(Struct):
@@ -31,15 +31,19 @@ class Measurement(Struct):
 class Record(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     conditions: Conditions
+    runs: int = 1  # that its figures come from
+    limits: Limits | None = None
+    work: Work | None = None
     measurements: list[Measurement]
 
-    def add(self, new: Measurement, rows: Sequence[str] = ()) -> None:
-        """It replaces the same setup's earlier figures, row by row: even `rows` that ran and gave none."""
-        replaced = {*new.figures, *(() if new.error else rows)}
+    def add(self, run: list[Measurement]) -> None:
+        """A run's figures replace the same server's earlier ones, whichever setup those came from."""
         for old in self.measurements:
-            if (old.server, old.setup) == (new.server, new.setup):
-                old.figures = {name: value for name, value in old.figures.items() if name not in replaced}
-        self.measurements = [*(each for each in self.measurements if each.figures), new]
+            replaced = {name for new in run if new.server == old.server for name in new.figures}
+            replaced |= {"goodput_at_most"} if "goodput" in replaced else set()
+            old.figures = {name: value for name, value in old.figures.items() if name not in replaced}
+        kept = [each for each in self.measurements if each.figures]
+        self.runs, self.measurements = self.runs + 1 if kept else 1, [*kept, *run]
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
@@ -50,6 +54,10 @@ def resume(path: Path, conditions: Conditions) -> Record:
         record = msgspec.json.decode(path.read_bytes(), type=Record)
     except (OSError, msgspec.DecodeError) as error:
         raise UserError(f"cannot add to {path}: {error}. Leave out --add.") from None
+    if record.version == 1:  # it has no limits, and each of its goodput searches ran to the end
+        record.version = FORMAT_VERSION
+        for figures in (each.figures for each in record.measurements if "goodput" in each.figures):
+            figures["goodput_at_most"] = figures["goodput"]
     if (record.version, record.conditions) != (FORMAT_VERSION, conditions):
-        raise UserError(f"{path} has another format, processor, cores or goodput targets. Leave out --add.")
+        raise UserError(f"{path} has another format, model, processor, cores or SLOs. Leave out --add.")
     return record

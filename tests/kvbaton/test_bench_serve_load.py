@@ -10,7 +10,8 @@ from statistics import mean, stdev
 
 import pytest
 
-from benchmarks.peers.rows import without_lulls
+from benchmarks.peers.goodput import LEAST_REQUESTS, trial
+from common.errors import UserError
 from kvbaton.bench.serve import load, table, workloads
 from kvbaton.bench.serve.client import Client, Timing, Usage
 from kvbaton.bench.serve.load import Load, search
@@ -113,11 +114,26 @@ def test_a_rate_is_given_up_once_it_cannot_be_good(server):
     assert 10 < run.requests < 100
 
 
-def test_a_lull_can_be_skipped_but_never_a_request_under_way(server):
-    sparse = playing(server, [TOKEN, 0.2, CLOSE, DONE], requests=3)
-    run = without_lulls(sparse, 1e-6)  # it would take a month
-    assert (run.requests, run.failed) == (3, 0)
-    assert run.duration_s >= 0.6
+def test_a_trial_skips_lulls_but_never_a_request_under_way(server):
+    client, began = playing(server, [TOKEN, 0.02, CLOSE, DONE]).client, time.perf_counter()
+    assert trial(client, Slo(60), 1e-6)  # it would take months
+    assert len(server.bodies) == LEAST_REQUESTS
+    assert time.perf_counter() - began >= LEAST_REQUESTS * 0.02
+
+
+@pytest.mark.parametrize(
+    ("script", "slo"),
+    [([0.2, TOKEN], Slo(ttft_s=0.01)), ([TOKEN, 0.2, TOKEN], Slo(itl_s=0.01))],
+    ids=["first token", "pause"],
+)
+def test_a_trial_ends_once_over_a_tenth_have_missed(server, script, slo):
+    assert not trial(playing(server, [*script, CLOSE, DONE]).client, slo, 1e-6)
+    assert LEAST_REQUESTS // 10 < len(server.bodies) < LEAST_REQUESTS // 2
+
+
+def test_a_trial_does_not_take_a_broken_server_for_a_slow_one(server):
+    with pytest.raises(UserError, match=r"3 requests failed.*cut off"):
+        trial(playing(server, [TOKEN]).client, Slo(60), 1e-6)
 
 
 def test_arrivals_are_poisson_and_lengths_have_equal_shares():

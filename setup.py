@@ -1,13 +1,10 @@
 """Builds the CPU kernels once for each instruction set. All else is in pyproject.toml."""
 
 import platform
-import tempfile
 from glob import glob
-from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -18,24 +15,9 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
-        if self.has_openmp():
-            for extension in self.extensions:
-                extension.extra_compile_args.append("-fopenmp")
-                extension.extra_link_args.append("-fopenmp")
         # The builds share their sources, and so the names of their object files.
         self.parallel = None
         super().build_extensions()
-
-    def has_openmp(self) -> bool:
-        with tempfile.TemporaryDirectory() as folder:
-            source = Path(folder, "probe.c")
-            source.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
-            try:
-                objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
-            except (CCompilerError, ExecError, PlatformError):
-                return False
-        return True
 
 
 setup(
@@ -45,7 +27,8 @@ setup(
             sources=sorted(glob("engine/kernels/cpu/csrc/*.c")),
             depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
             define_macros=[("ISA", isa), ("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=["-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", *flags],
+            extra_compile_args=["-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread", *flags],
+            extra_link_args=["-pthread"],
             py_limited_api=True,
             optional=True,
         )

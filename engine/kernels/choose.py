@@ -38,12 +38,7 @@ def choose_kernels(
         from engine.kernels.triton.kernel_set import TritonKernels
 
         return TritonKernels(deterministic, Card.of(device))
-    kernels = cpu.CpuKernels(name.removeprefix("cpu-"), dtype, threads)
-    if threads > 1 and not kernels.threaded:
-        log.warning(
-            "the CPU kernels use one thread, not %d: reinstall with a compiler that has OpenMP", threads
-        )
-    return kernels
+    return cpu.CpuKernels(name.removeprefix("cpu-"), dtype, threads)
 
 
 def slower_set(name: str, device: torch.device, dtype: torch.dtype) -> str:

@@ -15,10 +15,10 @@ from engine.scheduler.step import Span
 def batch_of(spans: list[Span], page_size: int, device: torch.device) -> Batch:
     counts = [len(span.tokens) for span in spans]
     sizes = [(count, span.start + count) for count, span in zip(counts, spans, strict=True)]
-    return Batch.viewing(upload(pack(spans, page_size), device), Outline.of(counts), sizes)
+    return Batch.viewing(upload(as_tensor(pack(spans, page_size)), device), Outline.of(counts), sizes)
 
 
-def pack(spans: list[Span], page_size: int, padding: Sequence[int] = ()) -> Tensor:
+def pack(spans: list[Span], page_size: int, padding: Sequence[int] = ()) -> "array[int]":
     """`padding` adds sequences of so many tokens that read and write no KV, to fill a CUDA graph."""
     tokens, positions, slots, lengths, table_starts, table = (array("i") for _ in range(6))
     for span in spans:
@@ -32,7 +32,10 @@ def pack(spans: list[Span], page_size: int, padding: Sequence[int] = ()) -> Tens
     starts = array("i", accumulate([*(len(span.tokens) for span in spans), *padding], initial=0))
     rows, sequences = array("i", [0]) * sum(padding), array("i", [0]) * len(padding)
     packed = tokens + rows + positions + rows + slots + array("i", [NO_SLOT]) * len(rows)
-    packed += starts + lengths + sequences + table_starts + sequences + table
+    return packed + starts + lengths + sequences + table_starts + sequences + table
+
+
+def as_tensor(packed: "array[int]") -> Tensor:
     return torch.frombuffer(packed, dtype=torch.int32)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.kernels.batch import Batch, Outline
 from engine.kernels.memory import upload
 from engine.models.decoder import Decoder
-from engine.runner.batches import pack, packed_size
+from engine.runner.batches import as_tensor, pack, packed_size
 from engine.scheduler.step import Span
 
 Launch = Callable[[], None]
@@ -79,7 +79,7 @@ class Graphs:
         padding = [1] * spare
         if outline.chunks:
             padding = [outline.rows - sum(len(span.tokens) for span in spans)] + [0] * (spare - 1)
-        packed = pack(spans, self._page_size, padding)
+        packed = as_tensor(pack(spans, self._page_size, padding))
         self._inputs[: len(packed)].copy_(upload(packed, self._inputs.device))
         return self._batches[outline]
 

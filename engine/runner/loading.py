@@ -20,6 +20,7 @@ from common.tokenizer import TextFiles, read_text_files
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import Memory, pool_pages, size
 from engine.kernels.choose import choose_kernels, hardware_name
+from engine.kernels.cpu import CpuKernels
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8
 from engine.kernels.memory import total_memory
@@ -33,6 +34,7 @@ from engine.parallel.group import ALONE, Group, Meeting
 from engine.runner.graphs import CudaRecorder, Graphs
 from engine.runner.probe import Probe
 from engine.runner.runner import Runner, allocate_pool, pool_buffer, view_pool
+from engine.runner.tapes import Tapes
 from kvtransfer import Buffer
 
 log = logging.getLogger(__name__)
@@ -120,10 +122,13 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     log.info("allocating a KV pool of %s", size(pages * ours.page_bytes))
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
     buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)
-    pool, graphs = view_pool(buffer, ours, kv_dtype), None
+    pool = view_pool(buffer, ours, kv_dtype)
+    graphs: Graphs | Tapes | None = None
     if kernels.name == "triton":
         log.info("capturing graphs")
         graphs = Graphs(model, pool, settings.max_running_requests, longest, chunk, CudaRecorder())
+    elif isinstance(kernels, CpuKernels) and settings.tp == 1:  # torch's sums across ranks cannot be taped
+        graphs = Tapes(model, kernels, pool, longest)
 
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
     hardware, weight_format = hardware_name(device), config.weight_format

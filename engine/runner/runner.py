@@ -13,6 +13,7 @@ from engine.models.decoder import Decoder
 from engine.runner.batches import batch_of
 from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
 from engine.runner.graphs import Graphs
+from engine.runner.tapes import Tapes
 from engine.sampling.sampler import Drawn, choose, costliest_draw, score
 from engine.scheduler.step import HANDOFF, Kind, Result, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
@@ -43,7 +44,7 @@ def view_pool(buffer: Buffer, layout: KVLayout, dtype: torch.dtype) -> Tensor:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pool: Tensor, graphs: Graphs | None = None) -> None:
+    def __init__(self, model: Decoder, pool: Tensor, graphs: Graphs | Tapes | None = None) -> None:
         self.model, self.pool, self._graphs = model, pool, graphs
         self._page_size = pool.shape[4]
         self._begun: Forward | None = None

@@ -68,9 +68,6 @@ def processor() -> Iterator[Finding]:
     if not (usable := cpu.usable_instruction_sets()):
         cure = "Install a C compiler and Python's headers, and reinstall kvbaton."
         yield Problem("CPU kernels", "not built, so a CPU decodes at under half the speed", cure)
-    elif not cpu.CpuKernels(usable[-1], torch.float32, 1).threaded:
-        cure = "Reinstall with a compiler that has OpenMP."
-        yield Finding("CPU kernels", f"cpu-{usable[-1]}, on one thread", cure)
     else:
         yield Finding("CPU kernels", f"cpu-{usable[-1]}")
 

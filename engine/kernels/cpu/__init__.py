@@ -3,15 +3,19 @@
 import importlib
 import importlib.util
 import math
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from common.host.board import Board
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
 from engine.kernels.choices import Choices
+from engine.kernels.cpu.tape import Slabs, Step, Tape
 from engine.kernels.draws import Draws, Sampled
 from engine.kernels.latent import absorbed_attention
 from engine.kernels.matrix import FP8, Matrix, round_to_fp8
@@ -49,10 +53,25 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self.name, self.choices = f"cpu-{instruction_set}", Choices()
-        self._c = importlib.import_module(_module_name(instruction_set))
-        self.threaded = bool(self._c.THREADED)
+        self._c: Any = importlib.import_module(_module_name(instruction_set))
         self._threads, self._bf16, self._dtype = threads, dtype == torch.bfloat16, dtype
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self._slabs: Slabs = defaultdict(list)
+
+    def share_cores(self, board: Board) -> None:
+        """From now on its threads use all of the board's cores that no other worker needs."""
+        self._threads, self._board = board.seat.cores, board  # which must stay mapped
+        self._c.join_board(board.address, board.lines, board.seat.line)
+
+    def record(self, launch: Callable[[], Tensor]) -> tuple[Step, Tensor]:
+        """Runs `launch`. Returns a way to do so again on the same tensors, and where the result then is."""
+        module, self._c = self._c, Tape(self._c, self._slabs)
+        try:
+            with self._c as tape:
+                result = launch()
+        finally:
+            self._c = module
+        return tape.player(), result
 
     def pack(self, weight: Matrix) -> Panels:
         *stack, outputs, inputs = weight.values.shape
@@ -84,9 +103,10 @@ class CpuKernels:
         return block
 
     def embed(self, tokens: Tensor, weight: Panels, dtype: torch.dtype) -> Tensor:
-        rows = weight.data[0][tokens // self._c.PANEL, :, tokens % self._c.PANEL].flatten(1)
-        rows = rows if weight.scales is None else rows * weight.scales[0, tokens, None]
-        return rows.to(dtype).contiguous()
+        tokens = tokens.int()
+        out = torch.empty(len(tokens), weight.fields[4], dtype=dtype)
+        self._c.embed(self._bf16, *weight.fields, tokens.data_ptr(), out.data_ptr(), len(out))
+        return out
 
     def linear(self, x: Tensor, weight: Panels, out_dtype: torch.dtype) -> Tensor:
         rows, x = x.shape[0], round_to_fp8(x, *weight.rounding) if weight.rounding else x

@@ -34,18 +34,33 @@ INLINE void prefetch(const char *row, i64 bytes) {
     for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
 }
 
-// The lanes of `keys` are tokens, so a key's score needs no sum across lanes.
-INLINE void pack_keys(word *keys, const char *const *rows, const char *const *next, i64 count, i64 steps) {
-    for (i64 token = 0; token < count; token += LANES)
-        for (i64 step = 0; step < steps; step += LANES) {
-            words square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) {
-                square[i] = (words)load(rows[token + i], step, steps, 0);
-                prefetch(next[token + i] + 4 * step, 4 * LANES);
+// The lanes of `keys` are tokens, so a key's score needs no sum across lanes. A lone query takes this form
+// too, within the first-level cache: a sum across lanes would round otherwise than it does in prefill.
+INLINE void pack_keys(word *keys, const char *const *rows, const char *const *next, i64 steps) {
+    for (i64 token = 0; token < PANEL; token += LANES) {
+        for (int i = 0; i < LANES; i++) prefetch(next[token + i], 4 * steps);
+        i64 step = 0;
+#if LANES == 8
+        // AVX2 shuffles quickly only within halves of a vector, so the loads cross those.
+        for (; step + 4 <= steps; step += 4) {
+            __m256 in[4], pairs[4];
+            UNROLL for (int i = 0; i < 4; i++)
+                in[i] = _mm256_loadu2_m128((const float *)rows[token + 4 + i] + step, (const float *)rows[token + i] + step);
+            UNROLL for (int i = 0; i < 2; i++)
+                pairs[i] = _mm256_unpacklo_ps(in[i], in[i + 2]), pairs[i + 2] = _mm256_unpackhi_ps(in[i], in[i + 2]);
+            UNROLL for (int i = 0; i < 4; i += 2) {
+                *(vec *)(keys + (step + i) * PANEL + token) = _mm256_unpacklo_ps(pairs[i], pairs[i + 1]);
+                *(vec *)(keys + (step + i + 1) * PANEL + token) = _mm256_unpackhi_ps(pairs[i], pairs[i + 1]);
             }
+        }
+#endif
+        for (; step < steps; step += LANES) {
+            words square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = (words)load(rows[token + i], step, steps, 0);
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) *(words *)(keys + (step + i) * PANEL + token) = square[i];
         }
+    }
 }
 
 INLINE void pack_values(word *values, const char *const *rows, const char *const *next, i64 offset, i64 count,
@@ -60,6 +75,32 @@ INLINE void pack_values(word *values, const char *const *rows, const char *const
                 *(words *)(values + (first + (token >> bf16)) * PANEL + i) = packed;
             }
         }
+}
+
+// What `multiply` would make of packed values, for rows that are too few to repay the packing.
+INLINE void mix_rows(const Tile *t, const int rows, const char *const *values, const char *const *next, i64 offset, int bf16) {
+    const int vecs = REGISTERS >= 32 || rows <= 3 ? PANEL_VECS : PANEL_VECS / 2;
+    for (int first = 0; first < PANEL_VECS; first += vecs) {
+        vec sums[TILE_ROWS][PANEL_VECS], weights[TILE_ROWS];
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vecs; v++)
+            sums[r][v] = t->keep[r] * ((vec *)(t->out + r * t->out_stride))[first + v];
+        for (i64 token = 0; token < t->steps << bf16; token++) {
+            prefetch(next[token] + offset, PANEL * item_size(bf16));
+            UNROLL for (int r = 0; r < rows; r++) weights[r] = splat(((const float *)(t->rows + r * t->row_bytes))[token]);
+            UNROLL for (int v = 0; v < vecs; v++) {
+                const vec value = load(values[token] + offset, (first + v) * LANES, PANEL, bf16);
+                UNROLL for (int r = 0; r < rows; r++) sums[r][v] = fma_vec(weights[r], value, sums[r][v]);
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vecs; v++)
+            ((vec *)(t->out + r * t->out_stride))[first + v] = sums[r][v];
+    }
+}
+
+static void mix_values(const Tile *t, int rows, const char *const *values, const char *const *next, i64 offset, int bf16) {
+#define ROWS(n) case n: bf16 ? mix_rows(t, n, values, next, offset, 1) : mix_rows(t, n, values, next, offset, 0); break;
+    switch (rows) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
+#undef ROWS
 }
 
 // Finds the keys of the block at `first`. Slots past `end` may hold anything, so they repeat the
@@ -125,6 +166,7 @@ INLINE void attend(const Attention *a, const Task *task, const Scratch *s, const
     const i64 begin = MAX(0, position + 1 - window) / PANEL * PANEL;
     const i64 values_offset = (a->planes - 1) * (a->fp8 ? PANEL : a->page_size) * row_bytes;
     const float scale = a->scale;
+    const int in_place = rows <= TILE_ROWS && value_dim == padded && !rows_are_bf16(bf16);
 
     for (i64 r = 0; r < rows; r++) {
         const i64 head = (task->first + r / group) * (a->heads + a->planes * a->kv_heads) + task->kv_head * group + r % group;
@@ -142,8 +184,8 @@ INLINE void attend(const Attention *a, const Task *task, const Scratch *s, const
         const char **block = blocks[first / PANEL % 2], **next = block;
         if (first + PANEL < end) find_block(a, task, first + PANEL, end, next = blocks[1 - first / PANEL % 2]);
         if (a->fp8) widen_block(a, block, next, s->widened, bf16), next = block;
-        pack_keys(s->keys, block, next, count, dim >> bf16);
-        pack_values(s->values, block, next, values_offset, count, value_dim, bf16);
+        pack_keys(s->keys, block, next, dim >> bf16);
+        if (!in_place) pack_values(s->values, block, next, values_offset, count, value_dim, bf16);
         i64 to = MAX(0, position - first) + 1, head = 0;  // of the next row: the keys that it sees, and its head
         for (i64 r = MAX(0, first - position) * group; r < rows; r += TILE_ROWS) {
             const int height = MIN(TILE_ROWS, rows - r);
@@ -156,11 +198,13 @@ INLINE void attend(const Attention *a, const Task *task, const Scratch *s, const
                 shrink[i] = weigh(scores[i], to - window, to, scale, &s->peak[r + i], &s->total[r + i], weights[i], bf16);
                 if (++head == group) head = 0, to++;
             }
-            for (i64 column = 0; column < value_dim; column += PANEL)
-                multiply(&(Tile){.rows = weights[0], .row_bytes = sizeof weights[0], .panel = s->values + column * PANEL,
-                                 .steps = (count + bf16) >> bf16, .out = s->out + r * padded + column,
-                                 .out_stride = padded, .keep = shrink, .ahead = weights[0]},
-                         height, bf16);
+            for (i64 column = 0; column < value_dim; column += PANEL) {
+                const Tile tile = {.rows = weights[0], .row_bytes = sizeof weights[0], .panel = s->values + column * PANEL,
+                                   .steps = (count + bf16) >> bf16, .out = s->out + r * padded + column,
+                                   .out_stride = padded, .keep = shrink, .ahead = weights[0]};
+                if (in_place) mix_values(&tile, height, block, next, values_offset + column * item_size(bf16), bf16);
+                else multiply(&tile, height, bf16);
+            }
         }
     }
 
@@ -182,7 +226,8 @@ INLINE void rotate(char *items, const float *rotation, i64 half, int bf16) {
     }
 }
 
-static void rotate_and_cache(const Attention *a, i64 token) {
+static int rotate_and_cache(const void *job, i64 token) {
+    const Attention *a = job;
     const i64 item = item_size(a->bf16), row_bytes = a->dim * item, slot = a->slots[token];
     char *heads = a->qkv + token * (a->heads + a->planes * a->kv_heads) * row_bytes;
     for (i64 h = 1; h <= a->heads + a->kv_heads; h++)
@@ -195,15 +240,15 @@ static void rotate_and_cache(const Attention *a, i64 token) {
             if (a->fp8) narrow_to_fp8(from, to, a->dim, a->bf16);
             else memcpy(to, from, row_bytes);
         }
+    return 0;
 }
 
-// The caller frees `keys`, which starts the one allocation. It is NULL if memory ran out.
+// `keys` is NULL if memory ran out.
 static Scratch make_scratch(i64 rows, i64 dim) {
-    const i64 padded = CEIL_DIV(dim, PANEL) * PANEL;
+    const i64 padded = CEIL_DIV(dim + LANES, PANEL) * PANEL;  // the last square of keys may stick out
     const i64 count = 4 * padded * PANEL + rows * (2 * padded + 2 * LANES);
-    Scratch s = {.keys = aligned_alloc(64, CEIL_DIV(count * 4, 64) * 64)};
+    Scratch s = {.keys = scratch(count * 4)};
     if (!s.keys) return s;
-    memset(s.keys, 0, padded * PANEL * 4);  // masked lanes are multiplied too, and subnormals are slow
     s.values = s.keys + padded * PANEL;
     s.widened = (char *)(s.values + padded * PANEL);
     s.out = (float *)(s.values + 3 * padded * PANEL);
@@ -211,6 +256,19 @@ static Scratch make_scratch(i64 rows, i64 dim) {
     s.total = s.peak + rows;
     s.queries = (char *)(s.total + rows);
     return s;
+}
+
+typedef struct {
+    const Attention *a;
+    const Task *tasks;
+} Job;
+
+static int run_task(const void *job, i64 index) {
+    const Attention *a = ((const Job *)job)->a;
+    const Task *task = ((const Job *)job)->tasks + index;
+    const Scratch s = make_scratch(task->tokens * (a->heads / a->kv_heads), a->dim);
+    if (s.keys) a->bf16 ? attend(a, task, &s, 1) : attend(a, task, &s, 0);
+    return !s.keys;
 }
 
 int attention(const Attention *a) {
@@ -226,18 +284,8 @@ int attention(const Attention *a) {
                 tasks[count++] = (Task){sequence, kv_head, first, end - first};
             }
 
-    int failed = 0;
-#pragma omp parallel num_threads(a->threads) reduction(| : failed)
-    {
-        const Scratch scratch = make_scratch(task_tokens * group, a->dim);
-        failed = !scratch.keys;
-#pragma omp for schedule(static)
-        for (i64 token = 0; token < tokens; token++) rotate_and_cache(a, token);
-#pragma omp for schedule(dynamic) nowait
-        for (i64 i = 0; i < count; i++)
-            if (!failed) a->bf16 ? attend(a, &tasks[i], &scratch, 1) : attend(a, &tasks[i], &scratch, 0);
-        free(scratch.keys);
-    }
+    spread(tokens > 8 ? a->threads : 1, tokens, rotate_and_cache, a);
+    const int failed = spread(a->threads, count, run_task, &(Job){a, tasks});
     free(tasks);
     return failed;
 }

@@ -1,7 +1,7 @@
 // The kernels. Every field is 64 bits wide, so that module.c can fill a struct from Python's
 // arguments in order. All arrays are contiguous. A kernel returns nonzero if it ran out of memory.
 #pragma once
-#include "vector.h"
+#include "team.h"
 
 typedef struct {
     i64 threads, bf16;
@@ -14,6 +14,16 @@ typedef struct {
     const i64 *chosen;  // each row's matrix; with NULL the rows take turns
     i64 fan;            // how many neighbouring rows of `out` share one of `x`
 } Linear;
+
+typedef struct {
+    i64 bf16;
+    const char *panels;  // one matrix, whose rows are looked up
+    const float *scales;
+    i64 format, matrices, inputs, outputs;
+    const int32_t *tokens;
+    char *out;  // [rows][inputs]
+    i64 rows;
+} Embed;
 
 typedef struct {
     i64 threads, bf16;
@@ -78,11 +88,9 @@ typedef struct {
     i64 vocabulary, count, widest;
 } Sample;
 
-int linear(const Linear *);
-int add_norm(const AddNorm *);
-int norm_heads(const NormHeads *);
-int silu_mul(const SiluMul *);
-int mix(const Mix *);
-int attention(const Attention *);
-int checksum(const Checksum *);
-int sample(const Sample *);
+#define KERNELS(X)                                                                                        \
+    X(linear, Linear) X(embed, Embed) X(add_norm, AddNorm) X(norm_heads, NormHeads) X(silu_mul, SiluMul) \
+    X(mix, Mix) X(attention, Attention) X(checksum, Checksum) X(sample, Sample)
+
+#define DECLARE(kernel, Arguments) int kernel(const Arguments *);
+KERNELS(DECLARE)

@@ -28,7 +28,30 @@ static i64 plan(const Linear *a, i64 most_rows, i64 *ends, i64 *order, Block *bl
     return count;
 }
 
-static void multiply_block(const Linear *a, Block block, i64 p, const char *x, i64 row_bytes, const i64 *order) {
+typedef struct {
+    Linear a;
+    char *x;  // the rows in the sorted order, as the tiles take them
+    i64 row_bytes, panels;
+    const i64 *order;
+    const Block *blocks;
+} Job;
+
+static int copy_row(const void *any, i64 r) {
+    const Job job = *(const Job *)any;
+    const Linear *a = &job.a;
+    const char *from = a->x + job.order[r] / a->fan * a->inputs * item_size(a->bf16);
+    for (i64 i = 0; i < a->inputs; i += LANES)
+        store(job.x + r * job.row_bytes, i, a->inputs, rows_are_bf16(a->format), load(from, i, a->inputs, a->bf16));
+    return 0;
+}
+
+// One block of rows times one panel.
+static int multiply_block(const void *any, i64 item) {
+    const Job job = *(const Job *)any;
+    const Linear *a = &job.a;
+    const Block block = job.blocks[item / job.panels];
+    const i64 p = item % job.panels, row_bytes = job.row_bytes, *order = job.order;
+    const char *x = job.x;
     const i64 steps = a->inputs >> (a->format == BF16), step = step_bytes(a->format);
     const i64 index = block.matrix * CEIL_DIV(a->outputs, PANEL) + p, tiles = CEIL_DIV(block.rows, TILE_ROWS);
     const char *panel = a->panels + index * steps * step;
@@ -48,6 +71,7 @@ static void multiply_block(const Linear *a, Block block, i64 p, const char *x, i
             }
         }
     }
+    return 0;
 }
 
 int linear(const Linear *a) {
@@ -62,18 +86,26 @@ int linear(const Linear *a) {
     Block *blocks = (Block *)(ends + a->matrices);
     const i64 count = plan(a, MAX(LEAST_BLOCK_ROWS, BLOCK_BYTES / row_bytes), ends, order, blocks);
 
-#pragma omp parallel num_threads(a->threads)
-    {
-#pragma omp for schedule(static)
-        for (i64 r = 0; r < a->rows; r++) {
-            const char *from = a->x + order[r] / a->fan * a->inputs * item_size(a->bf16);
-            for (i64 i = 0; i < a->inputs; i += LANES)
-                store(x + r * row_bytes, i, a->inputs, narrow_rows, load(from, i, a->inputs, a->bf16));
-        }
-#pragma omp for schedule(static) collapse(2) nowait
-        for (i64 b = 0; b < count; b++)
-            for (i64 p = 0; p < panels; p++) multiply_block(a, blocks[b], p, x, row_bytes, order);
-    }
+    const Job job = {*a, x, row_bytes, panels, order, blocks};
+    spread(a->rows > 8 ? a->threads : 1, a->rows, copy_row, &job);
+    const int failed = spread(a->threads, count * panels, multiply_block, &job);
     free(memory);
+    return failed;
+}
+
+int embed(const Embed *a) {
+    for (i64 r = 0; r < a->rows; r++) {
+        const i64 token = a->tokens[r];
+        const char *panel = a->panels + token / PANEL * panel_bytes(a->format, a->inputs);
+        char *out = a->out + r * a->inputs * item_size(a->bf16);
+        if (a->format != INT8)
+            for (i64 step = 0; step < a->inputs >> a->bf16; step++) ((word *)out)[step] = ((const word *)panel)[step * PANEL + token % PANEL];
+        else
+            for (i64 i = 0; i < a->inputs; i += LANES) {
+                vec items = {0};
+                for (i64 lane = 0; lane < MIN(LANES, a->inputs - i); lane++) items[lane] = (int8_t)panel[(i + lane) * PANEL + token % PANEL];
+                store(out, i, a->inputs, a->bf16, items * a->scales[token]);
+            }
+    }
     return 0;
 }

@@ -1,4 +1,4 @@
-// The Python module `_<ISA>`. It passes addresses and sizes through; cpu.py answers for them.
+// The Python module `_<ISA>`. It passes addresses and sizes through; __init__.py answers for them.
 #include <Python.h>
 
 #include "kernels.h"
@@ -28,14 +28,46 @@ static int fill(void *fields, Py_ssize_t count, PyObject *const *args, Py_ssize_
         return failed ? PyErr_NoMemory() : Py_BuildValue("");                                 \
     }
 
-BIND(linear, Linear)
-BIND(add_norm, AddNorm)
-BIND(norm_heads, NormHeads)
-BIND(silu_mul, SiluMul)
-BIND(mix, Mix)
-BIND(attention, Attention)
-BIND(checksum, Checksum)
-BIND(sample, Sample)
+KERNELS(BIND)
+
+// One recorded call, as ../tape.py packs it.
+#define NUMBER(kernel, Arguments) number_of_##kernel,
+#define MEMBER(kernel, Arguments) Arguments kernel;
+enum { KERNELS(NUMBER) };
+typedef struct {
+    i64 number;
+    union { KERNELS(MEMBER) };
+} Call;
+
+static int play(const Call *call, const Call *end) {
+    int failed = 0;
+    for (const Call *next = call; call < end && !failed; call++) {
+        while (next < end && (next <= call || next->number != number_of_linear)) next++;
+        const Linear *product = next < end && next->linear.matrices == 1 ? &next->linear : NULL;
+        if (product) expect(product->panels, CEIL_DIV(product->outputs, PANEL) * panel_bytes(product->format, product->inputs));
+        else expect(NULL, 0);
+#define CASE(kernel, Arguments) case number_of_##kernel: failed = kernel(&call->kernel); break;
+        switch (call->number) { KERNELS(CASE) }
+    }
+    return failed;
+}
+
+static PyObject *replay(PyObject *self, PyObject *bytes) {
+    const Call *calls = (const Call *)PyBytes_AsString(bytes);
+    if (!calls) return NULL;
+    const Call *end = calls + PyBytes_Size(bytes) / sizeof(Call);
+    PyThreadState *thread = PyEval_SaveThread();
+    int failed = play(calls, end);
+    PyEval_RestoreThread(thread);
+    return failed ? PyErr_NoMemory() : Py_BuildValue("");
+}
+
+static PyObject *call_join_board(PyObject *self, PyObject *const *args, Py_ssize_t given) {
+    i64 fields[3];
+    if (!fill(fields, 3, args, given)) return NULL;
+    join_board((Claim *)fields[0], fields[1], fields[2]);
+    return Py_BuildValue("");
+}
 
 // How many of portable, avx2, avx512 and avx512_bf16 this processor runs. Ask the portable build.
 static PyObject *levels(PyObject *self, PyObject *unused) {
@@ -49,23 +81,19 @@ static PyObject *levels(PyObject *self, PyObject *unused) {
     return PyLong_FromLong(count);
 }
 
-#define METHOD(kernel) {#kernel, (PyCFunction)(void (*)(void))call_##kernel, METH_FASTCALL, NULL}
+#define METHOD(name, _) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL},
 static PyMethodDef methods[] = {
-    METHOD(linear), METHOD(add_norm), METHOD(norm_heads), METHOD(silu_mul), METHOD(mix), METHOD(attention),
-    METHOD(checksum), METHOD(sample), {"levels", levels, METH_NOARGS, NULL}, {NULL},
+    KERNELS(METHOD) METHOD(join_board, ) {"replay", replay, METH_O, NULL}, {"levels", levels, METH_NOARGS, NULL}, {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", NULL, 0, methods};
-
-#ifdef _OPENMP
-#define THREADED 1
-#else
-#define THREADED 0
-#endif
 
 #define PASTE(a, b) a##b
 #define INIT(isa) PASTE(PyInit__, isa)
 __attribute__((visibility("default"))) PyObject *INIT(ISA)(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, THREADED))) Py_CLEAR(module);
+#define NAME(kernel, Arguments) #kernel " "
+    if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntConstant(module, "CALL_BYTES", sizeof(Call)) ||
+                   PyModule_AddStringConstant(module, "KERNELS", KERNELS(NAME))))
+        Py_CLEAR(module);
     return module;
 }

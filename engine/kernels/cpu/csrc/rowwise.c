@@ -3,7 +3,9 @@
 
 #include "kernels.h"
 
-#define WORTH_THREADS 16384  // items; below it, waking a thread costs more than it saves
+#define WORTH_THREADS 4096  // items; below it, handing work over costs more than it saves
+
+#define EACH_ROW(work, a) spread((a)->rows * (a)->width > WORTH_THREADS ? (a)->threads : 1, (a)->rows, work, a)
 
 INLINE void normalise(const char *row, const char *weight, char *out, i64 width, float epsilon, int bf16) {
     vec squares = splat(0);
@@ -16,56 +18,52 @@ INLINE void normalise(const char *row, const char *weight, char *out, i64 width,
         store(out, i, width, bf16, load(row, i, width, bf16) * scale * load(weight, i, width, bf16));
 }
 
-int add_norm(const AddNorm *a) {
-    const i64 width = a->width;
-    const int bf16 = a->bf16;
-#pragma omp parallel for num_threads(a->threads) if (a->rows * width > WORTH_THREADS)
-    for (i64 row = 0; row < a->rows; row++) {
-        const i64 offset = row * width * item_size(bf16);
-        char *residual = a->residual + offset;
-        for (i64 i = 0; a->x && i < width; i += LANES)
-            store(residual, i, width, bf16, load(residual, i, width, bf16) + load(a->x + offset, i, width, bf16));
-        normalise(residual, a->weight, a->out + offset, width, a->epsilon, bf16);
+static int add_norm_row(const void *job, i64 row) {
+    const AddNorm a = *(const AddNorm *)job;
+    const i64 width = a.width, offset = row * width * item_size(a.bf16);
+    char *residual = a.residual + offset;
+    for (i64 i = 0; a.x && i < width; i += LANES)
+        store(residual, i, width, a.bf16, load(residual, i, width, a.bf16) + load(a.x + offset, i, width, a.bf16));
+    normalise(residual, a.weight, a.out + offset, width, a.epsilon, a.bf16);
+    return 0;
+}
+
+static int norm_heads_row(const void *job, i64 row) {
+    const NormHeads a = *(const NormHeads *)job;
+    const i64 item = item_size(a.bf16);
+    for (i64 at = 0; at < a.heads * a.dim; at += a.dim) {
+        char *head = a.x + (row * a.width + at) * item;
+        normalise(head, a.weight + at * item, head, a.dim, a.epsilon, a.bf16);
     }
     return 0;
 }
 
-int norm_heads(const NormHeads *a) {
-    const i64 item = item_size(a->bf16);
-#pragma omp parallel for num_threads(a->threads) if (a->rows * a->width > WORTH_THREADS)
-    for (i64 row = 0; row < a->rows; row++)
-        for (i64 at = 0; at < a->heads * a->dim; at += a->dim) {
-            char *head = a->x + (row * a->width + at) * item;
-            normalise(head, a->weight + at * item, head, a->dim, a->epsilon, a->bf16);
-        }
-    return 0;
-}
-
-int silu_mul(const SiluMul *a) {
-    const i64 width = a->width, row_bytes = width * item_size(a->bf16);
-    const int bf16 = a->bf16;
-#pragma omp parallel for num_threads(a->threads) if (a->rows * width > WORTH_THREADS)
-    for (i64 row = 0; row < a->rows; row++) {
-        const char *gates = a->gate_up + 2 * row * row_bytes, *ups = gates + row_bytes;
-        for (i64 i = 0; i < width; i += LANES) {
-            vec gate = load(gates, i, width, bf16);
-            vec decay = exp_vec(-max_vec(gate, -gate));  // of -|gate|, which cannot overflow
-            vec sigmoid = choose((words)(gate < splat(0)), decay, splat(1)) / (1 + decay);
-            store(a->out + row * row_bytes, i, width, bf16, gate * sigmoid * load(ups, i, width, bf16));
-        }
+static int silu_mul_row(const void *job, i64 row) {
+    const SiluMul a = *(const SiluMul *)job;
+    const i64 width = a.width, row_bytes = width * item_size(a.bf16);
+    const char *gates = a.gate_up + 2 * row * row_bytes, *ups = gates + row_bytes;
+    for (i64 i = 0; i < width; i += LANES) {
+        vec gate = load(gates, i, width, a.bf16);
+        vec decay = exp_vec(-max_vec(gate, -gate));  // of -|gate|, which cannot overflow
+        vec sigmoid = choose((words)(gate < splat(0)), decay, splat(1)) / (1 + decay);
+        store(a.out + row * row_bytes, i, width, a.bf16, gate * sigmoid * load(ups, i, width, a.bf16));
     }
     return 0;
 }
 
-int mix(const Mix *a) {
-    const i64 width = a->width, row_bytes = width * item_size(a->bf16);
-#pragma omp parallel for num_threads(a->threads) if (a->rows * width > WORTH_THREADS)
-    for (i64 row = 0; row < a->rows; row++)
-        for (i64 i = 0; i < width; i += LANES) {
-            vec sum = splat(0);
-            for (i64 part = row * a->count; part < (row + 1) * a->count; part++)
-                sum = fma_vec(splat(a->shares[part]), load(a->parts + part * row_bytes, i, width, a->bf16), sum);
-            store(a->out + row * row_bytes, i, width, a->bf16, sum);
-        }
+static int mix_row(const void *job, i64 row) {
+    const Mix a = *(const Mix *)job;
+    const i64 width = a.width, row_bytes = width * item_size(a.bf16);
+    for (i64 i = 0; i < width; i += LANES) {
+        vec sum = splat(0);
+        for (i64 part = row * a.count; part < (row + 1) * a.count; part++)
+            sum = fma_vec(splat(a.shares[part]), load(a.parts + part * row_bytes, i, width, a.bf16), sum);
+        store(a.out + row * row_bytes, i, width, a.bf16, sum);
+    }
     return 0;
 }
+
+int add_norm(const AddNorm *a) { return EACH_ROW(add_norm_row, a); }
+int norm_heads(const NormHeads *a) { return EACH_ROW(norm_heads_row, a); }
+int silu_mul(const SiluMul *a) { return EACH_ROW(silu_mul_row, a); }
+int mix(const Mix *a) { return EACH_ROW(mix_row, a); }

@@ -1,6 +1,5 @@
 // Sampling, as ../../sampling.py defines it. Each draw works on a copy of its row, padded to whole vectors.
 #include <math.h>
-#include <stdlib.h>
 
 #include "kernels.h"
 #include "splitmix.h"
@@ -189,19 +188,13 @@ static void draw_one(const Sample *a, const Record *draw, Row *row, int32_t *hea
     if (draw->top != NONE) logprobs[0] = reported(bounded(splat(raw[result[0]]))[0], peak, log_total);
 }
 
-int sample(const Sample *a) {
+static int draw(const void *job, i64 i) {
+    const Sample *a = job;
     const i64 padded = CEIL_DIV(a->vocabulary, LANES) * LANES;
-    int failed = 0;
-#pragma omp parallel num_threads(a->threads) if (a->count > 1) reduction(| : failed)
-    {
-        Row row = {aligned_alloc(sizeof(vec), 2 * padded * sizeof(float)), a->vocabulary};
-        failed = !row.values;
-#pragma omp for schedule(dynamic)
-        for (i64 i = 0; i < a->count; i++) {
-            int32_t *result = a->out + i * 2 * (1 + a->widest);
-            if (!failed) draw_one(a, (const Record *)a->draws + i, &row, (int32_t *)row.values + padded, result);
-        }
-        free(row.values);
-    }
-    return failed;
+    Row row = {scratch(2 * padded * sizeof(float)), a->vocabulary};
+    if (!row.values) return 1;
+    draw_one(a, (const Record *)a->draws + i, &row, (int32_t *)row.values + padded, a->out + i * 2 * (1 + a->widest));
+    return 0;
 }
+
+int sample(const Sample *a) { return spread(a->threads, a->count, draw, a); }

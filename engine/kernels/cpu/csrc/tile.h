@@ -16,6 +16,8 @@ INLINE int rows_are_bf16(int format) { return format == BF16 && BF16_DOT; }
 
 INLINE int step_bytes(int format) { return format == INT8 ? PANEL : 4 * PANEL; }
 
+INLINE i64 panel_bytes(int format, i64 inputs) { return (inputs >> (format == BF16)) * step_bytes(format); }
+
 typedef struct {
     const char *rows;
     i64 row_bytes;

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 import re
@@ -43,6 +44,8 @@ DEFAULT_CHUNK = {"cuda": 8192, "cpu": 512}
 CPU_WARM_UP_TOKENS = 16
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|ALLOC_FAILED")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+_default_threads = functools.cache(torch.get_num_threads)
 
 
 class Loaded(NamedTuple):
@@ -129,6 +132,8 @@ def _load(probe: Probe, folder: Path) -> Loaded:
         graphs = Graphs(model, pool, settings.max_running_requests, longest, chunk, CudaRecorder())
     elif isinstance(kernels, CpuKernels) and settings.tp == 1:  # torch's sums across ranks cannot be taped
         graphs = Tapes(model, kernels, pool, longest)
+    if isinstance(kernels, CpuKernels):
+        torch.set_num_threads(1)  # it has little left to do, and its threads would spin on the kernels' cores
 
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
     hardware, weight_format = hardware_name(device), config.weight_format
@@ -162,7 +167,7 @@ def _warm_up(model: Decoder, probe: Probe) -> int | None:
 
 def take_device(settings: WorkerSettings, rank: int) -> torch.device:
     # torch's default follows OMP_NUM_THREADS, but knows nothing of a container's quota.
-    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
+    torch.set_num_threads(settings.threads or min(_default_threads(), usable_cores()))
     if settings.device != "cpu" and torch.cuda.is_available():
         if (found := torch.cuda.device_count()) < len(settings.local_ranks):
             raise UserError(

@@ -11,6 +11,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 FLAGS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     FLAGS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    FLAGS["amx"] = [*FLAGS["avx512_bf16"], "-mamx-tile", "-mamx-bf16", "-DAMX"]
 
 
 class BuildKernels(build_ext):
@@ -27,7 +28,14 @@ setup(
             sources=sorted(glob("engine/kernels/cpu/csrc/*.c")),
             depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
             define_macros=[("ISA", isa), ("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=["-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread", *flags],
+            extra_compile_args=[
+                "-O3",
+                "-g0",
+                "-fvisibility=hidden",
+                "-fno-strict-aliasing",
+                "-pthread",
+                *flags,
+            ],
             extra_link_args=["-pthread"],
             py_limited_api=True,
             optional=True,

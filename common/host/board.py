@@ -15,22 +15,23 @@ BUSY_UNTIL, PREFILLING = 0, 1
 
 
 class Seat(NamedTuple):
-    """All that a worker is told of its board."""
+    """A worker's place at a board."""
 
-    descriptor: int
     line: int
     cores: int  # of all the board's workers together
+    cpus: list[int]  # on which they run
 
 
-def make_board(workers: int, cores: int) -> list[Seat]:
+def make_board(workers: int) -> int:
+    """Returns its descriptor."""
     descriptor = os.memfd_create("kvbaton-cores")
     os.ftruncate(descriptor, 8 * LINE_WORDS * workers)
-    return [Seat(descriptor, line, cores) for line in range(workers)]
+    return descriptor
 
 
 class Board:
-    def __init__(self, seat: Seat) -> None:
-        memory = mmap.mmap(seat.descriptor, 0)
+    def __init__(self, descriptor: int, seat: Seat) -> None:
+        memory = mmap.mmap(descriptor, 0)
         self.seat, self.address = seat, ctypes.addressof(ctypes.c_char.from_buffer(memory))
         words = memoryview(memory).cast("q")
         self._others = [words[at : at + LINE_WORDS] for at in range(0, len(words), LINE_WORDS)]

@@ -8,6 +8,10 @@ from engine.scheduler.role import Role, Work
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.step import Result, Step
 
+PACED_SHARE = (
+    0.5  # of the longest pause: a step on fewer cores, or with more streams, takes longer than the last
+)
+
 
 class Scheduler:
     def __init__(self, life: Lifecycle, role: Role, runs_ahead: bool) -> None:
@@ -53,6 +57,15 @@ class Scheduler:
         for link, batch in tokens.items():
             if batch:
                 self._life.tell(link, Tokens(batch))
+
+    def slack(self, began: float, now: float) -> float:
+        """How long the next step can be put off, where the last `began` then. Only streams can wait."""
+        roster, pace = self._roster, self._life.balancers.pace
+        if not pace or roster.waiting or not roster.running:
+            return 0
+        return (
+            began + PACED_SHARE * pace.pause - now if all(each.is_streaming for each in roster.running) else 0
+        )
 
     def _plan(self, now: float) -> Work:
         self._life.follow_pulls(self._life.fetches.begin(now))

@@ -13,6 +13,7 @@ from common.errors import UserError
 from common.fingerprint import PROTOCOL
 from common.grammar import Grammars
 from common.host import network
+from common.host.board import Board
 from common.http.server import serve_http
 from common.links import Listener
 from common.messages import Greeting, Peer, RoleName, WorkerInfo
@@ -20,6 +21,7 @@ from common.settings import WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry.metrics import Metrics
 from common.telemetry.tracing import Tracer
+from engine.kernels.cpu import CpuKernels
 from engine.models.checkpoint.download import download_config
 from engine.parallel.shard import Shard
 from engine.runner.loading import Loaded, load
@@ -37,8 +39,10 @@ log = logging.getLogger(__name__)
 
 
 class Leader:
-    def __init__(self, settings: WorkerSettings, roles: list[type[Role]], role: RoleName) -> None:
-        self._settings, self._roles, self._role = settings, roles, role
+    def __init__(
+        self, settings: WorkerSettings, roles: list[type[Role]], role: RoleName, board: Board | None = None
+    ) -> None:
+        self._settings, self._roles, self._role, self._board = settings, roles, role, board
         self._host = network.advertised_host(settings.host, settings.advertise_host)
         self._control = network.listen(settings.host, settings.control_port, "--control-port")
         self._metrics, self._tracer = Metrics(role), Tracer(settings.otlp_endpoint, role)
@@ -73,6 +77,8 @@ class Leader:
             meeting = await followers.assemble(self._host, terms(settings, self._role, config))
         step_thread = ThreadPoolExecutor(1, "step")
         loaded = await asyncio.wrap_future(step_thread.submit(load, settings, meeting))
+        if self._board and isinstance(kernels := loaded.runner.model.kernels, CpuKernels):
+            kernels.share_cores(self._board)
         mover = Mover(settings, Shard(0, settings.tp), loaded, self._host)
         others = await followers.ready()
         if settings.tp > loaded.layout.kv_heads:
@@ -86,7 +92,7 @@ class Leader:
             settings,
             core,
             lock,
-            Ranks(loaded.runner, step_thread, mover, followers, Grammars(loaded.text)),
+            Ranks(loaded.runner, step_thread, mover, followers, Grammars(loaded.text), self._board),
             Listener(self._control, Incoming, settings.cluster_secret),
             Telemetry(core, lock, self._metrics, self._tracer),
         )

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from common.errors import UserError
 from common.grammar import GrammarError, Grammars
+from common.host.board import Board
 from common.links import Listener
 from common.messages import Status
 from common.settings import WorkerSettings
@@ -42,6 +43,7 @@ from kvtransfer.pulls import Ask, Corrupted, Read
 log = logging.getLogger(__name__)
 
 SENDS = (Tell, Reply, Expose, Entered)  # the actions that need no event loop
+LOOK_S = 0.02  # between looks at whether lent cores are still in use
 
 
 class Ranks(NamedTuple):
@@ -52,6 +54,7 @@ class Ranks(NamedTuple):
     mover: Mover
     followers: Followers
     grammars: Grammars
+    board: Board | None
 
 
 class Shell:
@@ -90,18 +93,30 @@ class Shell:
         await self._loop.run_in_executor(self._ranks.step_thread, self._steps)
 
     def _steps(self) -> None:
-        scheduler = self._core.scheduler
+        scheduler, board = self._core.scheduler, self._ranks.board
         with self._lock:
             while not self._stopped:
                 step = scheduler.next_step(began := monotonic())
                 if step and self._ranks.followers.count:
                     self._tell_followers(step)
+                shape = shape_of(step.spans if step else ())
+                if board:
+                    board.step(prefills=bool(shape.prompt_tokens)) if step else board.rest()
                 self._send()
-                if step:
-                    scheduler.step_ended(self._step(step), monotonic())
-                    self._cost_fit.stepped(shape_of(step.spans), monotonic() - began)
-                else:
+                if not step:
                     self._lock.wait()
+                    continue
+                scheduler.step_ended(self._step(step), monotonic())
+                self._cost_fit.stepped(shape, monotonic() - began)
+                if board:
+                    self._lend_cores(board, began)
+
+    def _lend_cores(self, board: Board, began: float) -> None:
+        """While another worker prefills, streams take only the steps that keep their pauses short."""
+        while board.prefilling_elsewhere() and (slack := self._core.scheduler.slack(began, monotonic())) > 0:
+            board.rest()
+            self._send()
+            self._lock.wait(min(slack, LOOK_S))
 
     def _tell_followers(self, step: Step) -> None:
         for spans in (step.ahead,) if step.was_ahead else (step.spans, step.ahead):

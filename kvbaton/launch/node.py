@@ -60,7 +60,9 @@ def start_ranks(
         settings = replace(settings, threads=settings.threads or max(1, usable_cores() // len(ranks)))
         environment = {"OMP_NUM_THREADS": str(settings.threads)}
         for rank in ranks[1:]:
-            child = forker.spawn(f"{logs.process_name()} rank {rank}", (role, settings, rank), environment)
+            child = forker.spawn(
+                f"{logs.process_name()} rank {rank}", (role, settings, rank, None), environment
+            )
             threading.Thread(target=_watch, args=[rank, child], name="watch-rank", daemon=True).start()
     return settings, listener
 

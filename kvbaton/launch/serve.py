@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import resource
 import socket
 from collections.abc import Coroutine
@@ -14,6 +15,7 @@ import msgspec
 from common.errors import UserError
 from common.flags import Given
 from common.host import network
+from common.host.board import Board, Seat
 from common.messages import RoleName
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.telemetry import logs
@@ -58,14 +60,24 @@ def worker_forker(name: str = "forker of workers") -> Forker:
 
 
 def _serve_as_child(message: bytes, descriptors: dict[str, int]) -> None:
-    """The message has `serve`'s command, settings and rank."""
-    command, raw, rank = msgspec.json.decode(message, type=tuple[str, msgspec.Raw, int | None])
+    """The message has `serve`'s command, settings and rank, and a seat at the board if there is one."""
+    command, raw, rank, seat = msgspec.json.decode(
+        message, type=tuple[str, msgspec.Raw, int | None, Seat | None]
+    )
     settings = msgspec.json.decode(raw, type=BalancerSettings if command == "lb" else WorkerSettings)
     http = socket.socket(fileno=descriptors["http"]) if "http" in descriptors else None
-    serve(command, settings, http, rank)
+    if seat:
+        os.sched_setaffinity(0, seat.cpus)
+    serve(command, settings, http, rank, seat and Board(descriptors["board"], seat))
 
 
-def serve(command: str, settings: Settings, http: socket.socket | None, rank: int | None = None) -> None:
+def serve(
+    command: str,
+    settings: Settings,
+    http: socket.socket | None,
+    rank: int | None = None,
+    board: Board | None = None,
+) -> None:
     """`rank` is given only to the ranks that a node's first one starts."""
     logs.configure(settings.log_level, settings.log_format)
     collect_seldom()
@@ -80,11 +92,11 @@ def serve(command: str, settings: Settings, http: socket.socket | None, rank: in
         uvloop.new_event_loop().run_until_complete(run_balancer(settings, http))
     else:
         assert isinstance(settings, WorkerSettings)
-        asyncio.new_event_loop().run_until_complete(_worker(command, settings, http, rank))
+        asyncio.new_event_loop().run_until_complete(_worker(command, settings, http, rank, board))
 
 
 def _worker(
-    command: str, settings: WorkerSettings, http: socket.socket | None, rank: int | None
+    command: str, settings: WorkerSettings, http: socket.socket | None, rank: int | None, board: Board | None
 ) -> Coroutine[Any, Any, None]:
     from decode.role import DecodeRole
     from kvbaton.launch import node
@@ -100,7 +112,7 @@ def _worker(
     if rank == 0 and http:
         from engine.worker.leader import Leader
 
-        return Leader(settings, [PrefillRole, DecodeRole], role).run(http, others)
+        return Leader(settings, [PrefillRole, DecodeRole], role, board).run(http, others)
     from engine.worker.follower import Follower
 
     return Follower(settings, role, rank).run(http)

@@ -6,6 +6,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from common.host.board import Seat
+
 
 class Share(NamedTuple):
     threads: int  # for each rank
@@ -22,6 +24,18 @@ def divide(sizes: list[int], cores: int, gpus: list[str]) -> list[Share]:
         sharers = max(map(placed.count, ours)) if gpus else math.ceil(ranks / size)
         shares.append(Share(max(1, cores // ranks + (end <= cores % ranks)), ours, sharers))
     return shares
+
+
+def seat(workers: int, cores: int, nodes: list[list[int]]) -> list[tuple[int, Seat]]:
+    """For each worker, the number of its board and its seat there. A board's workers lend each other cores.
+
+    Each NUMA node gets a board if the workers can be spread evenly, since weights are slow to read from afar.
+    """
+    cpus = sorted(cpu for node in nodes for cpu in node)
+    if workers % len(nodes) or cores * min(map(len, nodes)) < len(cpus):
+        nodes = [cpus]
+    places = (divmod(worker, len(nodes)) for worker in range(workers))
+    return [(at, Seat(line, cores * len(nodes[at]) // len(cpus), nodes[at])) for line, at in places]
 
 
 def visible_gpus() -> list[str]:

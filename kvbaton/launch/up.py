@@ -8,8 +8,11 @@ import secrets
 import shlex
 import signal
 import socket
+import sys
 import threading
 import time
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +24,8 @@ from common import discovery
 from common.errors import UserError
 from common.flags import Given
 from common.host import network
-from common.host.cores import usable_cores
+from common.host.board import Seat, make_board
+from common.host.cores import numa_nodes, usable_cores
 from common.settings import BalancerSettings, Settings, WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry import logs
@@ -85,13 +89,14 @@ class _Child:
         command: str,
         settings: Settings,
         listener: socket.socket,
+        board: tuple[int, Seat] | None = None,
         **environment: str,
     ) -> None:
         self.wanted, self._listener = True, listener
         self.name, self.command, self.url = name, command, network.local_url(listener)
-        self._spawn = partial(
-            forker.spawn, name, (command, settings, None), environment, http=listener.fileno()
-        )
+        descriptors = {"http": listener.fileno()} | ({"board": board[0]} if board else {})
+        message = command, settings, None, board and board[1]
+        self._spawn = partial(forker.spawn, name, message, environment, **descriptors)
         self._start()
 
     def _start(self) -> None:
@@ -127,18 +132,28 @@ class _Child:
             await self.ended.wait()
 
 
+def _boards(fleet: Fleet) -> Sequence[tuple[int, Seat] | None]:
+    """A rank that waits for the others looks idle, so workers with several keep to their shares."""
+    if sys.platform != "linux" or any(worker.threads or worker.tp > 1 for _, worker in fleet):
+        return [None] * len(fleet)
+    seats = shares.seat(len(fleet), usable_cores(), numa_nodes())
+    boards = {number: make_board(count) for number, count in Counter(number for number, _ in seats).items()}
+    return [(boards[number], seat) for number, seat in seats]
+
+
 def _start_workers(forker: Forker, fleet: Fleet) -> list[_Child]:
     gpus = shares.visible_gpus() if fleet[0][1].device != "cpu" else []
     divided = shares.divide([worker.tp for _, worker in fleet], usable_cores(), gpus)
     children: list[_Child] = []
-    for (role, worker), share in zip(fleet, divided, strict=True):
+    boards = [None] * len(fleet) if gpus else _boards(fleet)
+    for (role, worker), share, board in zip(fleet, divided, boards, strict=True):
         name = f"{role}-{sum(child.command == role for child in children)}"
         threads = worker.threads or share.threads
         environment = {"OMP_NUM_THREADS": str(threads)}
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if gpus else {}
         settings = replace(worker, threads=threads, workers_per_device=share.workers_per_device)
         listener = network.listen(worker.host, 0, "--port")
-        children.append(_Child(forker, name, role, settings, listener, **environment))
+        children.append(_Child(forker, name, role, settings, listener, board, **environment))
     return children
 
 

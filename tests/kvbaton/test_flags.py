@@ -8,9 +8,10 @@ import pytest
 
 from common.errors import UserError
 from common.flags import flags_of
+from common.host import cores
 from kvbaton.cli.commands import COMMANDS
 from kvbaton.cli.main import build_parser
-from kvbaton.launch.shares import Share, divide
+from kvbaton.launch.shares import Share, divide, seat
 from kvtransfer import registry
 from tests.kvbaton import settings_page
 
@@ -185,6 +186,19 @@ def test_reading_a_command_line_loads_nothing_heavy():
 
 def test_the_page_of_settings_is_up_to_date():
     assert settings_page.PATH.read_text() == settings_page.render(), "run `make docs`, and commit the page"
+
+
+def test_workers_lend_cores_within_a_numa_node_if_they_can_be_spread_evenly(tmp_path, monkeypatch):
+    for cpu in range(12):
+        (tmp_path / f"node{cpu // 4}" / f"cpu{cpu}").mkdir(parents=True)
+    (tmp_path / "node0" / "cpulist").touch()
+    monkeypatch.setattr(cores, "NODES", tmp_path)
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9})
+    nodes = near, far = cores.numa_nodes()
+    assert nodes == [[0, 1, 2, 3], [8, 9]]
+    assert seat(4, 3, nodes) == [(0, (0, 2, near)), (1, (0, 1, far)), (0, (1, 2, near)), (1, (1, 1, far))]
+    assert seat(3, 6, nodes) == [(0, (line, 6, near + far)) for line in range(3)]
+    assert seat(2, 2, nodes) == [(0, (line, 2, near + far)) for line in range(2)]  # a quota of two cores
 
 
 def test_cores_and_gpus_are_divided():

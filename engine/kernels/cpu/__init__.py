@@ -22,7 +22,7 @@ from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
 from engine.kernels.routing import Routing, choose_experts
 
-INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16"]
+INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16", "amx"]
 DTYPES = (torch.float32, torch.bfloat16)
 FORMATS = (*DTYPES, torch.int8)  # as csrc/tile.h numbers them
 ARENA_BYTES = 128 * HUGE_PAGE

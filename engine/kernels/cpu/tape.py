@@ -53,7 +53,9 @@ class Tape(TorchDispatchMode):
             self._steps.append(again)
             return result
         if not all(isinstance(each, Tensor) for each in tree_leaves(result)):
-            raise RuntimeError(f"{operation} reads a tensor's contents, so a step that calls it cannot be replayed")
+            raise RuntimeError(
+                f"{operation} reads a tensor's contents, so a step that calls it cannot be replayed"
+            )
         if _storages(result) <= _storages(args):  # a view
             if operation is torch.ops.aten.lift_fresh.default:
                 self._constants.append(result)
@@ -71,7 +73,11 @@ class Tape(TorchDispatchMode):
             self._free[size].append(self._slabs[size][-1])
         slab = self._free[size].pop()
         weakref.finalize(lease := memoryview(slab), self._free[size].append, slab)
-        return torch.frombuffer(lease, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        return (
+            torch.frombuffer(lease, dtype=tensor.dtype)
+            .as_strided(tensor.shape, tensor.stride())
+            .copy_(tensor)
+        )
 
     def player(self) -> Step:
         steps: list[Any] = []

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from common.host.board import BUSY_UNTIL, Board, make_board
+from common.host.board import BUSY_UNTIL, Board, Seat, make_board
 from engine.kernels import cpu
 from engine.kernels.matrix import Matrix
 from tests.support.models import in_chunks, make_runner, save_model
@@ -19,10 +19,10 @@ BEST = cpu.usable_instruction_sets()[-1]
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_any_number_of_threads_gives_the_same_bits(tmp_path, family):
     folder, tokens = save_model(tmp_path, family), list(range(90))
+    sets = (cpu.CpuKernels(BEST, torch.bfloat16, threads) for threads in (1, 7, 2, 300))
     one, *others = (
-        in_chunks(make_runner(folder, cpu.CpuKernels(BEST, torch.bfloat16, threads), torch.bfloat16), tokens, [88, 89, 90])
-        for threads in (1, 7, 2, 300)
-    )  # fmt: skip
+        in_chunks(make_runner(folder, each, torch.bfloat16), tokens, [88, 89, 90]) for each in sets
+    )
     assert all(torch.equal(one, other) for other in others)
 
 
@@ -41,15 +41,16 @@ def test_callers_with_teams_of_other_sizes_may_work_at_once():
 
 LENDING = """
 import json, os, sys, threading, time, torch
-from common.host.board import BUSY_UNTIL, Board, make_board
+from common.host.board import BUSY_UNTIL, Board, Seat, make_board
 from engine.kernels import cpu
 from engine.kernels.matrix import Matrix
 
 torch.set_num_threads(1)
-ours, theirs = map(Board, make_board(2, 3))
+ours, theirs = map(Board, Seat, make_board(2, 3))
 kernels = cpu.CpuKernels(sys.argv[1], torch.float32, 1)
 kernels.share_cores(ours)
-x, weight, known = torch.randn(64, 512), kernels.pack(Matrix(torch.randn(4096, 512))), set(os.listdir("/proc/self/task"))
+x, weight = torch.randn(64, 512), kernels.pack(Matrix(torch.randn(4096, 512)))
+known = set(os.listdir("/proc/self/task"))
 
 def helpers_that_ran(busy_until):
     def ran():
@@ -76,7 +77,7 @@ def test_a_worker_uses_the_cores_of_one_that_is_idle_or_dead_and_gives_them_back
 
 
 def test_only_a_busy_worker_counts_as_prefilling():
-    ours, theirs = map(Board, make_board(2, 2))
+    ours, theirs = map(Board, Seat, make_board(2, 2))
     theirs.step(prefills=True)
     assert not ours.prefilling_elsewhere()
     theirs._ours[BUSY_UNTIL] = 2**62

@@ -1,8 +1,8 @@
 // out = x times a packed weight, for one row or thousands. Each row may have its own matrix of a stack.
 #include <stdlib.h>
 
+#include "amx.h"
 #include "kernels.h"
-#include "tile.h"
 
 #define STREAM_AHEAD 4096       // how far one lone tile prefetches in front of its own reads
 #define BLOCK_BYTES (384 << 10)  // of rows that meet every panel in turn, and so must stay in the L2 cache
@@ -12,6 +12,8 @@
 typedef struct {
     i64 matrix, first, rows;
 } Block;
+
+INLINE int narrow_rows(const Linear *a) { return rows_are_bf16(a->format) || amx_takes(a->format, a->inputs); }
 
 // Sorts the rows by matrix into `order`, and returns how many blocks they make. `ends` starts as zeros.
 static i64 plan(const Linear *a, i64 most_rows, i64 *ends, i64 *order, Block *blocks) {
@@ -41,7 +43,7 @@ static int copy_row(const void *any, i64 r) {
     const Linear *a = &job.a;
     const char *from = a->x + job.order[r] / a->fan * a->inputs * item_size(a->bf16);
     for (i64 i = 0; i < a->inputs; i += LANES)
-        store(job.x + r * job.row_bytes, i, a->inputs, rows_are_bf16(a->format), load(from, i, a->inputs, a->bf16));
+        store(job.x + r * job.row_bytes, i, a->inputs, narrow_rows(a), load(from, i, a->inputs, a->bf16));
     return 0;
 }
 
@@ -53,16 +55,19 @@ static int multiply_block(const void *any, i64 item) {
     const i64 p = item % job.panels, row_bytes = job.row_bytes, *order = job.order;
     const char *x = job.x;
     const i64 steps = a->inputs >> (a->format == BF16), step = step_bytes(a->format);
-    const i64 index = block.matrix * CEIL_DIV(a->outputs, PANEL) + p, tiles = CEIL_DIV(block.rows, TILE_ROWS);
+    const int amx = amx_takes(a->format, a->inputs);
+    const i64 index = block.matrix * job.panels + p, tiles = CEIL_DIV(block.rows, amx ? AMX_ROWS : TILE_ROWS);
+    if (amx) amx_begin();
     const char *panel = a->panels + index * steps * step;
     for (i64 tile = 0; tile < tiles; tile++) {
         const i64 done = tile * block.rows / tiles, rows = (tile + 1) * block.rows / tiles - done;
         // A panel's tiles fetch the next panel between them, so memory and arithmetic overlap.
         const i64 share = CEIL_DIV(step, tiles), ahead = tiles == 1 ? STREAM_AHEAD : steps * (step + tile * share);
-        float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
-        multiply(&(Tile){.rows = x + (block.first + done) * row_bytes, .row_bytes = row_bytes, .panel = panel,
-                         .steps = steps, .out = sums[0], .out_stride = PANEL, .ahead = panel + ahead, .ahead_bytes = share},
-                 rows, a->format);
+        float sums[AMX_ROWS][PANEL] __attribute__((aligned(64)));
+        const Tile t = {.rows = x + (block.first + done) * row_bytes, .row_bytes = row_bytes, .panel = panel,
+                        .steps = steps, .out = sums[0], .out_stride = PANEL, .ahead = panel + ahead, .ahead_bytes = share};
+        if (amx) amx_multiply(&t);
+        else multiply(&t, rows, a->format);
         for (i64 r = 0; r < rows; r++) {
             char *out = a->out + order[block.first + done + r] * a->outputs * item_size(a->out_bf16);
             for (int i = 0; i < PANEL; i += LANES) {
@@ -75,14 +80,14 @@ static int multiply_block(const void *any, i64 item) {
 }
 
 int linear(const Linear *a) {
-    const int narrow_rows = rows_are_bf16(a->format);
     // An odd number of cache lines, or a tile's rows could all fall into one set of the cache.
-    const i64 row_bytes = (CEIL_DIV(a->inputs * item_size(narrow_rows), 64) | 1) * 64;
+    const i64 row_bytes = (CEIL_DIV(a->inputs * item_size(narrow_rows(a)), 64) | 1) * 64;
     const i64 panels = CEIL_DIV(a->outputs, PANEL);
-    char *memory = malloc(a->rows * (row_bytes + sizeof(i64) + sizeof(Block)) + a->matrices * sizeof(i64) + 64);
+    const i64 x_bytes = (a->rows + (amx_takes(a->format, a->inputs) ? AMX_ROWS : 0)) * row_bytes;
+    char *memory = malloc(x_bytes + a->rows * (sizeof(i64) + sizeof(Block)) + a->matrices * sizeof(i64) + 64);
     if (!memory) return 1;
     char *x = memory + -(uintptr_t)memory % 64;
-    i64 *order = (i64 *)(x + a->rows * row_bytes), *ends = memset(order + a->rows, 0, a->matrices * sizeof(i64));
+    i64 *order = (i64 *)(x + x_bytes), *ends = memset(order + a->rows, 0, a->matrices * sizeof(i64));
     Block *blocks = (Block *)(ends + a->matrices);
     const i64 count = plan(a, MAX(LEAST_BLOCK_ROWS, BLOCK_BYTES / row_bytes), ends, order, blocks);
 

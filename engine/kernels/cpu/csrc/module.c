@@ -1,5 +1,8 @@
 // The Python module `_<ISA>`. It passes addresses and sizes through; __init__.py answers for them.
 #include <Python.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #include "kernels.h"
 #include "tile.h"
@@ -69,7 +72,7 @@ static PyObject *call_join_board(PyObject *self, PyObject *const *args, Py_ssize
     return Py_BuildValue("");
 }
 
-// How many of portable, avx2, avx512 and avx512_bf16 this processor runs. Ask the portable build.
+// How many of portable, avx2, avx512, avx512_bf16 and amx this processor runs. Ask the portable build.
 static PyObject *levels(PyObject *self, PyObject *unused) {
     int count = 1;
 #ifdef __x86_64__
@@ -77,6 +80,11 @@ static PyObject *levels(PyObject *self, PyObject *unused) {
     int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     count += avx2 + avx512 + (avx512 && __builtin_cpu_supports("avx512bf16"));
+#ifdef __linux__
+    // A process must ask for the tiles' registers, and is refused if there are none. All AMX has bfloat16.
+    enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+    count += count == 4 && !syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA);
+#endif
 #endif
     return PyLong_FromLong(count);
 }

@@ -96,7 +96,7 @@ def test_so_is_a_request_that_is_retried(fault):
 
 
 def test_only_a_step_of_streams_may_be_put_off_and_for_half_the_pause():
-    world = paced_world(decode=[16], step=0.01)
+    world = World(prefill=[], decode=[16])
     world.wait(1)
     node = world["d0"]
     slack, pause = node.core.scheduler.slack, node.core.life.balancers.pace.pause
@@ -104,9 +104,11 @@ def test_only_a_step_of_streams_may_be_put_off_and_for_half_the_pause():
     stream = world.submit([1], 50)
     world.run(until=lambda: len(stream.output) > 1)
     assert slack(5.0, 5.001) == pytest.approx(pause / 2 - 0.001)
+    node.device.freeze()
     world.submit(range(20), 1)
     world.run(until=lambda: node.roster.waiting)
     assert slack(5.0, 5.0) == 0
+    node.device.thaw()
     world.run(until=lambda: len(node.roster.running) == 2)
     assert slack(5.0, 5.0) == 0
     world.settle()

@@ -46,7 +46,8 @@ from engine.kernels import cpu
 from engine.kernels.matrix import Matrix
 
 torch.set_num_threads(1)
-ours, theirs = map(Board, Seat, make_board(2, 3))
+board = make_board(2)
+ours, theirs = (Board(board, Seat(line, 3, [])) for line in range(2))
 kernels = cpu.CpuKernels(sys.argv[1], torch.float32, 1)
 kernels.share_cores(ours)
 x, weight = torch.randn(64, 512), kernels.pack(Matrix(torch.randn(4096, 512)))
@@ -77,7 +78,8 @@ def test_a_worker_uses_the_cores_of_one_that_is_idle_or_dead_and_gives_them_back
 
 
 def test_only_a_busy_worker_counts_as_prefilling():
-    ours, theirs = map(Board, Seat, make_board(2, 2))
+    board = make_board(2)
+    ours, theirs = (Board(board, Seat(line, 2, [])) for line in range(2))
     theirs.step(prefills=True)
     assert not ours.prefilling_elsewhere()
     theirs._ours[BUSY_UNTIL] = 2**62

@@ -1,7 +1,7 @@
 """Runs workers on a stand-in for a GPU, and compiles what they launch. It needs torch's CUDA build.
 
     make test-fake-cuda                                       # all
-    make test-fake-cuda ARGS='-k "llama and h100"'            # some cases of cases.py
+    make test-fake-cuda ARGS='-k llama-h100'                  # one case of cases.py
     make test-fake-cuda ARGS='-k "not compiled"'              # without the compiler, which takes longest
     make test-fake-cuda ARGS='--every-variant -k mixtral'     # with each shape, and not each path, compiled
     python -m tests.fake_cuda llama-h100 'long prefill'       # prints what a step asks of the card

@@ -57,11 +57,12 @@ class Case(NamedTuple):
     card: Card
     config: dict
     settings: dict
+    rank: int = 0
 
 
-def _on(cards, name, config, layers=2, **settings):
+def _on(cards, name, config, layers=2, rank=0, **settings):
     config = config | {"num_hidden_layers": layers}
-    return [Case(f"{name}-{card.name}", card, config, settings) for card in cards]
+    return [Case(f"{name}-{card.name}", card, config, settings, rank) for card in cards]
 
 
 # The first variant on each path is compiled, so the widest models, the likeliest to spill, come first.
@@ -79,6 +80,7 @@ CASES = [
         QWEN3_30B_A3B | {"max_position_embeddings": 40960},
         deterministic=True,
         tp=4,
+        rank=3,
     ),
     *_on([H100], "mixtral-seeded", MIXTRAL_8X7B | {"max_position_embeddings": 32768}, load_format="dummy"),
     *_on([H100], "mistral-float16", MISTRAL_7B, dtype="float16"),

@@ -77,7 +77,7 @@ class Graph:
 class Gpu:
     def __init__(self, card):
         self.card, self.events, self.faults = card, [], set()
-        self.capturing = None
+        self.device, self.capturing = torch.device("cuda", 0), None
         self.allocated = self.reserved = 0  # torch keeps what it has once had, until its cache is emptied
         self.storages = {}  # the size of each that is alive
         self.in_flight = {}  # each storage on the host that a copy has yet to fill, with that copy's place
@@ -118,6 +118,8 @@ class Gpu:
     def allocate(self, tensor):
         if (key := storage_of(tensor)) in self.storages:
             return
+        if tensor.device != self.device:
+            self.fault(f"a rank of {self.device} allocates on {tensor.device}")
         if (size := tensor.untyped_storage().nbytes()) > self.card.usable_memory - self.allocated:
             self.fault(f"out of memory for {size >> 20} MiB")
             raise torch.OutOfMemoryError(f"CUDA out of memory for {size} bytes")

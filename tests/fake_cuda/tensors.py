@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from tests.fake_cuda.gpu import Did, bytes_of, storage_of
 
 aten = torch.ops.aten
-CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")
+HOST = torch.device("cpu")
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 # These read a tensor on the host, inside torch.
 READING = (
@@ -107,19 +107,20 @@ class Watch(TorchDispatchMode):
         if not all(each.is_cuda for each in given):
             self._gpu.fault("a host tensor in scaled_dot_product_attention")
         self._gpu.launch("scaled_dot_product_attention", given)
-        return self._empty((*queries.shape[:-1], values.shape[-1]), queries.dtype, CUDA)
+        return self._empty((*queries.shape[:-1], values.shape[-1]), queries.dtype)
 
     def _sum_across_ranks(self, op, given):
         """torch has no rule for these results' shapes."""
         if not all(each.is_cuda and each.is_contiguous() and each.shape == given[0].shape for each in given):
             self._gpu.fault(f"{op} needs contiguous tensors of one shape, on the device")
         self._gpu.launch(op.name(), given)
-        return given[-1] if op._schema.is_mutable else self._empty(given[0].shape, given[0].dtype, CUDA)
+        return given[-1] if op._schema.is_mutable else self._empty(given[0].shape, given[0].dtype)
 
-    def _empty(self, shape, dtype, device):
+    def _empty(self, shape, dtype, device=None):
+        device = device or self._gpu.device
         if device.type == "cpu":
             return torch.empty(shape, dtype=dtype)
-        return self._on_the_device(aten.empty.memory_format, [], [shape], {"dtype": dtype, "device": CUDA})
+        return self._on_the_device(aten.empty.memory_format, [], [shape], {"dtype": dtype, "device": device})
 
     def _copy(self, target, source, non_blocking=False):
         if not target.numel():
@@ -156,16 +157,16 @@ class Watch(TorchDispatchMode):
             return self._on_the_device(op, list(args), args, kwargs)
         self._gpu.wait(op.name())
         if op is aten.nonzero.default:  # as many as there can be
-            return self._empty((args[0].numel(), args[0].dim()), torch.int64, CUDA)
+            return self._empty((args[0].numel(), args[0].dim()), torch.int64)
         result = op(*tree_map_only(FakeTensor, self._contents, args), **kwargs)
-        return tree_map_only(Tensor, lambda each: self._empty(each.shape, each.dtype, CUDA), result)
+        return tree_map_only(Tensor, lambda each: self._empty(each.shape, each.dtype), result)
 
 
 def _as_indices(index):
     """What torch makes of an index: it uploads one from the host, and counts a mask. Both wait."""
     if index is None:
         return [None]
-    return index.to(CUDA).nonzero().unbind(1) if index.dtype == torch.bool else [index.to(CUDA)]
+    return index.cuda().nonzero().unbind(1) if index.dtype == torch.bool else [index.cuda()]
 
 
 def tensors_in(items):

@@ -20,6 +20,10 @@ def test_no_step_meets_an_untuned_decision(record):
     assert_none(record.untuned)
 
 
+def test_every_candidate_is_launched(record):
+    assert_none([] if record.case.settings.get("deterministic") else record.untried)
+
+
 def test_grids_fill_the_card(record):
     # --deterministic gives up dividing a sum among programs.
     found = [] if record.case.settings.get("deterministic") else starved(record.serving, record.case.card)

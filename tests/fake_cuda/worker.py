@@ -10,10 +10,12 @@ import pytest
 
 from common.settings import WorkerSettings
 from engine.kernels.matrix import Matrix
+from engine.kernels.tuning.store import TimeStore
 from engine.models.checkpoint import weights
 from engine.parallel.group import Meeting
 from engine.runner import runner as runners
 from engine.runner.loading import load
+from engine.runner.probe import describe_setup
 from kvtransfer.device_buffer import device_memory
 from tests.fake_cuda import tuning
 from tests.fake_cuda.cases import Case, save_hollow
@@ -28,6 +30,7 @@ class Record(NamedTuple):
     steps: dict[str, list[list]]  # the events of each call of `Runner.run`
     faults: list[str]
     untuned: list[str]  # the decisions that came up, but not while the tuner ran
+    untried: list[str]  # the candidates of a decision that the tuner did not launch
 
     @property
     def serving(self):
@@ -71,7 +74,7 @@ def _serve(case, steps, gpu, folder):
         dist_init_addr=("127.0.0.1", 1),
         **case.settings,
     )
-    meeting = Meeting.of(settings, 0, "127.0.0.1", 1) if settings.tp > 1 else None
+    meeting = Meeting.of(settings, case.rank, "127.0.0.1", 1) if settings.tp > 1 else None
     loaded = load(settings, meeting)
     runner, gpu.faults = loaded.runner, gpu.faults | {f"dropped {each}" for each in loaded.dropped}
     start, choices = list(gpu.events), runner.model.kernels.choices
@@ -86,4 +89,13 @@ def _serve(case, steps, gpu, folder):
         return gpu.events[first:]
 
     stepped = {name: [run(*each) for each in runs] for name, runs in steps.items()}
-    return Record(case, start, stepped, sorted(gpu.faults), sorted(set(choices.asked) - set(choices.made)))
+    untuned = sorted(set(choices.asked) - set(choices.made))
+    return Record(
+        case, start, stepped, sorted(gpu.faults), untuned, _untried(choices.asked, runner.model.device)
+    )
+
+
+def _untried(asked, device):
+    timed = TimeStore(describe_setup("triton", device)).load()
+    rivals = ((decision, name) for decision, names in asked.items() for name in names if len(names) > 1)
+    return [f"{name}, for {decision}" for decision, name in rivals if name not in timed.get(decision, ())]

@@ -69,9 +69,23 @@ def _on(cards, name, config, layers=2, rank=0, **settings):
 CASES = [
     *_on([H100, B200], "deepseek-v3-tp8", DEEPSEEK_V3 | {"first_k_dense_replace": 1}, layers=3, tp=8),
     *_on([H100, A100], "deepseek-v2-lite", DEEPSEEK_V2_LITE),
-    *_on([H100, A100, B200], "llama", LLAMA),
-    *_on([H100, L40S], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
-    *_on([H100], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8),
+    *_on([H100, A100], "llama", LLAMA),
+    *_on([H100, L40S, B200], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
+    *_on(
+        [H100, L40S],
+        "deepseek-v2-lite-widened-fp8-kv-fp8",
+        DEEPSEEK_V2_LITE,
+        quantization="fp8",
+        kv_cache_dtype="fp8",
+    ),
+    *_on(
+        [H100],
+        "deepseek-v3-deterministic-tp8",
+        DEEPSEEK_V3 | {"first_k_dense_replace": 1},
+        tp=8,
+        deterministic=True,
+    ),
+    *_on([H100, B200], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8),
     *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8"),
     *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8"),
     *_on(

@@ -6,14 +6,18 @@ import os
 import re
 import subprocess
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import triton_key
 
 from common.host.cores import usable_cores
+
+FORKS = multiprocessing.get_context("forkserver")
+triton_key()  # it hashes all of Triton, and the forks inherit the result
 
 
 class Binary(NamedTuple):
@@ -34,9 +38,9 @@ class Compiler:
     def __init__(self, every_variant):
         """Otherwise the first variant on a path stands for the others."""
         self._every_variant, self._jobs = every_variant, {}
-        # At a low priority, so that the test that feeds them stays ahead.
-        self._processes = ProcessPoolExecutor(
-            usable_cores(), multiprocessing.get_context("spawn"), os.nice, (5,)
+        self._threads = ThreadPoolExecutor(usable_cores())
+        FORKS.set_forkserver_preload(
+            [__name__, "engine.kernels.triton.kernel_set", "tests.fake_cuda.launches"]
         )
 
     def start(self, variant):
@@ -46,14 +50,20 @@ class Compiler:
             else variant.path
         )
         if key not in self._jobs:
-            self._jobs[key] = self._processes.submit(_compile, variant)
+            self._jobs[key] = self._threads.submit(_compile_apart, variant)
         return self._jobs[key]
 
     def binaries(self, variants):
         return [job.result() for job in dict.fromkeys(map(self.start, variants))]
 
     def close(self):
-        self._processes.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
+
+
+def _compile_apart(variant):
+    """Triton keeps the FP8 conversions of a process's first card, and would use them for all others."""
+    with ProcessPoolExecutor(1, FORKS, os.nice, (5,)) as process:  # the test that feeds them must stay ahead
+        return process.submit(_compile, variant).result()
 
 
 def _compile(variant):
@@ -62,7 +72,9 @@ def _compile(variant):
     try:
         compiled = triton.compile(source, GPUTarget("cuda", variant.architecture, 32), variant.options)
     except Exception as error:  # Triton's own do not all survive the way to another process
-        raise RuntimeError(f"cannot compile {variant}:\n{error}\n{error.__cause__ or ''}") from None
+        raise RuntimeError(
+            f"cannot compile {variant}:\n{str(error)[:2000]}\n{error.__cause__ or ''}"
+        ) from None
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()

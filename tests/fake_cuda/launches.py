@@ -18,6 +18,7 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 READ_IN_PART = {
     ("pick", "logits"),  # only the blocks that their summaries leave in question
     ("pick", "steered"),
+    ("merge", "parts"),  # at most every second one, and none of a context that was not cut
     ("attend_streams", "table"),  # a graph's has room for the longest contexts
     ("attend_chunks", "table"),
 }

@@ -108,6 +108,6 @@ def norm_and_cache_latent(
         latent = (wide * tl.load(norm + dims, dims < RANK, 0.0)).to(keys.dtype.element_ty)
         if scales is not None:
             latent = (latent * (1 / tl.load(scales + dims, dims < RANK, 1.0))).to(latent.dtype)
-            scales += RANK + pairs
         _put(kept + dims, latent, dims < RANK)
-        _rotate(key + RANK + pairs, kept + RANK + pairs, scales, cosine, sine, inside, TAIL // 2)
+        tail_scales = None if scales is None else scales + RANK + pairs
+        _rotate(key + RANK + pairs, kept + RANK + pairs, tail_scales, cosine, sine, inside, TAIL // 2)

@@ -61,7 +61,8 @@ STEPS = {
     "other prefills": alone(
         [prompt(1)],
         [prompt(1, kind=Kind.CHUNK)],
-        [prompt(601)],
+        [prompt(513)],
+        [prompt(1025)],
         [prompt(2048, cached=16)],
         [prompt(5), prompt(1), prompt(1601, cached=320)],
         [prompt(CHUNK // 256)] * 256,

@@ -43,8 +43,10 @@ class Watch(TorchDispatchMode):
         if op is torch.ops.prim.device.default:
             return op(*args) if not isinstance(args[0], FakeTensor) else args[0].fake_device
         kwargs = dict(kwargs or {})
+        if kwargs.get("device") == torch.device("cuda"):
+            kwargs["device"] = self._gpu.device
         given = list(tensors_in([*args, *kwargs.values()]))
-        device = kwargs.get("device") or next((each for each in args if isinstance(each, torch.device)), None)
+        device = kwargs.get("device")
         if op is aten.scaled_dot_product_attention.default and args[0].is_cuda:
             return self._attention(given, *args[:3])
         # In inference mode, an operation that is written in terms of others comes here whole.

@@ -6,10 +6,12 @@ import triton
 import triton.language as tl
 
 from engine.models.layers import rope
+from engine.runner import runner
+from tests.fake_cuda import test_steps as checks
 from tests.fake_cuda.cases import LLAMA, Case
 from tests.fake_cuda.driver import fake_gpu
-from tests.fake_cuda.gpu import H100, starved
-from tests.fake_cuda.steps import alone, prompt, streams
+from tests.fake_cuda.gpu import H100
+from tests.fake_cuda.steps import alone, overlapped, prompt, streams
 from tests.fake_cuda.worker import serve
 
 SMALL = Case(
@@ -31,30 +33,47 @@ def normalize(items, BLOCK: tl.constexpr):
     tl.store(at, values / tl.sum(values))
 
 
+@triton.jit
+def square(items, BLOCK: tl.constexpr):
+    at = items + tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tl.store(at, tl.dot(tl.load(at), tl.load(at)))
+
+
 @pytest.fixture
 def planting(monkeypatch):
-    """Serves a worker that does one more thing in each pass through its model."""
+    """Serves a worker in which one function does one more thing with its result."""
 
-    def served(fault):
-        rotation = rope.rotation
-        monkeypatch.setattr(rope, "rotation", lambda *args: (fault(found := rotation(*args)), found)[1])
-        return serve(SMALL, {"steps": alone(streams([40]), [prompt(7)])})
+    def served(fault, owner=rope, name="rotation"):
+        original = getattr(owner, name)
+
+        def faulty(*args):
+            fault(result := original(*args))
+            return result
+
+        monkeypatch.setattr(owner, name, faulty)
+        return serve(SMALL, {"streams": overlapped(streams([40])), "prompt": alone([prompt(3000)])})
 
     return served
 
 
-def kinds(faults):
-    return {fault.partition(", at ")[0] for fault in faults}
-
-
 def test_a_host_tensor_given_to_a_kernel(planting):
     record = planting(lambda x: copy[(1,)](torch.zeros(64), x, 64, BLOCK=64))
-    assert kinds(record.faults) == {"a host tensor as source of copy"}
+    with pytest.raises(AssertionError, match=r"a host tensor as source of copy, at .*test_planted"):
+        checks.test_placement_and_the_rules_of_capture(record)
 
 
-def test_a_sync(planting):
+def test_a_sync_in_the_model(planting):
     record = planting(lambda x: x.max().item())
-    assert kinds(record.faults) == {"sync in a capture: aten::_local_scalar_dense"}
+    with pytest.raises(AssertionError, match="sync in a capture"):
+        checks.test_placement_and_the_rules_of_capture(record)
+
+
+def test_a_sync_in_sampling(planting):
+    record = planting(lambda drawn: drawn.tokens.tolist(), runner, "choose")
+    with pytest.raises(AssertionError):
+        checks.test_a_decode_step_queues_the_next_before_it_waits(record, "streams")
+    with pytest.raises(AssertionError, match="a copy that blocks"):
+        checks.test_a_step_waits_only_once(record)
 
 
 def test_a_starved_grid(planting):
@@ -63,8 +82,22 @@ def test_a_starved_grid(planting):
         copy[(32,)](items, torch.empty_like(items), len(items), BLOCK=1024)
 
     record = planting(large_copy)
-    assert not record.faults
-    assert "copy" in {each.name for each in starved(record.serving, H100)}
+    with pytest.raises(AssertionError, match=r"launch copy at .* 32 programs"):
+        checks.test_grids_fill_the_card(record)
+
+
+def test_a_variant_for_each_size_of_step(planting):
+    record = planting(lambda x: copy[(1,)](x, x, 64, BLOCK=triton.next_power_of_2(len(x))))
+    with pytest.raises(AssertionError, match=r"copy.*BLOCK=4096"):
+        checks.test_no_step_waits_for_the_compiler(record)
+
+
+@pytest.mark.parametrize(("rows", "instruction"), [(32, "mma.sync"), (64, "wgmma.mma_async")])
+def test_a_product_and_its_instruction_are_recognized(compiler, rows, instruction):
+    with fake_gpu(H100) as gpu:
+        square[(1,)](torch.empty(rows, rows, dtype=torch.bfloat16, device="cuda"), BLOCK=rows)
+    (binary,) = compiler.binaries([gpu.events[0].variant])
+    assert (binary.narrow_products, binary.instructions) == ([rows], {instruction})
 
 
 def test_a_spill(compiler):
@@ -98,7 +131,16 @@ def test_what_a_capture_forbids(name):
 def test_a_host_tensor_in_one_of_torchs_operations():
     with fake_gpu(H100) as gpu, pytest.raises(RuntimeError, match="different devices"):
         torch.zeros(8, device="cuda") + torch.zeros(8)
-    assert kinds(gpu.faults) == {"a host tensor in aten.add.Tensor"}
+    assert gpu.faults.pop().startswith("a host tensor in aten.add")
+
+
+def test_a_tensor_on_another_ranks_gpu():
+    with fake_gpu(H100) as gpu:
+        torch.cuda.set_device(torch.device("cuda", 1))
+        torch.zeros(8, device="cuda")
+        assert not gpu.faults
+        torch.zeros(8, device="cuda:0")
+    assert gpu.faults.pop().startswith("a rank of cuda:1 allocates on cuda:0")
 
 
 def test_a_graph_that_outlives_its_input():

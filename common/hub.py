@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import errors, snapshot_download
 
 from common.errors import UserError
 
@@ -31,6 +30,8 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
         return folder
     if os.path.exists(folder):
         raise UserError(f"--model {model} is a file. Give the folder that holds config.json.")
+    from huggingface_hub import errors, snapshot_download  # slow to import, and few processes need it
+
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError:

@@ -69,6 +69,11 @@ class Cluster:
     def text(self, worker: Worker) -> Text:
         return self._texts[worker.info.fingerprint.text]
 
+    def expect(self, files: TextFiles) -> None:
+        """Loads a tokenizer ahead of the workers that will bring it, and keeps it."""
+        self._expected = load_text(files, [])
+        self._texts[self._expected.fingerprint] = self._expected
+
     def listen(self, requests: list[str], events: Events, names: set[str]) -> None:
         """For those that the dispatcher has just started. The caller must `finish` each, however it ends."""
         self._requests |= dict.fromkeys(requests, (events, names))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from common.http.connections import Connections
 
@@ -36,7 +36,7 @@ class _Server(uvicorn.Server):
         yield  # `StopSignals` has them
 
 
-async def serve_http(app: FastAPI, listener: socket.socket) -> None:
+async def serve_http(app: ASGIApp, listener: socket.socket) -> None:
     """Serves until cancelled, and then lets open responses finish for a moment."""
     config = uvicorn.Config(
         app,

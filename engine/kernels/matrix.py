@@ -74,9 +74,11 @@ class Matrix(NamedTuple):
         return self._replace(values=values, scales=scales, group=group)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Matrix":
-        """A contiguous copy. Values that have scales keep their 8 bits."""
+        """Contiguous, and a copy unless it is so already on a CPU. Values with scales keep their 8 bits."""
         dtype = dtype if self.scales is None else self.values.dtype
-        values = torch.empty(self.values.shape, dtype=dtype, device=device).copy_(self.values)
+        values = self.values
+        if not (device.type == "cpu" and values.is_cpu and values.dtype == dtype and values.is_contiguous()):
+            values = torch.empty(values.shape, dtype=dtype, device=device).copy_(values)
         scales = None if self.scales is None else self.scales.to(device).contiguous()
         return self._replace(values=values, scales=scales)
 

@@ -24,7 +24,8 @@ class TorchKernels:
         self.choices = Choices()
 
     def pack(self, weight: Matrix) -> Matrix:
-        return weight
+        # On a CPU it may be a view of a larger matrix, or of the checkpoint's file.
+        return weight._replace(values=weight.values.clone()) if weight.values.is_cpu else weight
 
     def embed(self, tokens: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:
         return weight.at(tokens).dense(dtype)

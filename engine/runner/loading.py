@@ -17,7 +17,8 @@ from common.errors import UserError
 from common.fingerprint import Fingerprint, KVFingerprint
 from common.host.cores import usable_cores
 from common.settings import WorkerSettings
-from common.tokenizer import TextFiles, read_text_files
+from common.text_cache import text_of
+from common.tokenizer import TextFiles
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import Memory, pool_pages, size
 from engine.kernels.choose import choose_kernels, hardware_name
@@ -106,7 +107,7 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     config, device, context = loader.config, loader.device, _context(settings, loader.config)
     memory = Memory(device.type, total_memory(device), loader.weight_bytes())
     pool_pages(settings, ours, memory, context)  # refuses what cannot fit, before any time is spent on it
-    text = read_text_files(folder)
+    text = text_of(folder)
     if text.tokenizer is None:
         log.warning("%s has no tokenizer.json, so prompts must be token ids", folder)
 

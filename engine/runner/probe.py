@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 # The most rows in a step, and the most tokens of context. A CPU has few choices, and a slow oracle.
 SIZES = {"cuda": (ROW_BUCKETS[-1], 1 << 16), "cpu": (16, 100)}
+CPU_VOCABULARY = 2048
 LIBRARIES = ("kvbaton", "torch", "triton", "flashinfer-python")
 SAMPLINGS = [
     Sampling(temperature=0.0),
@@ -112,7 +113,8 @@ class Probe(NamedTuple):
             return Findings({})
         device, layers = self.loader.device, self._one_layer_of_each_kind()
         tuner = Tuner(self._kernels(name), device, self._store(name))
-        loader = dataclasses.replace(self.loader, kernels=cast(Kernels[Any], tuner))
+        config = msgspec.structs.replace(self.loader.config, vocab_size=self._vocabulary)
+        loader = dataclasses.replace(self.loader, config=config, kernels=cast(Kernels[Any], tuner))
         model, steps = Decoder(loader, self.scales, layers), list(self._steps())
         pages = 1 + max(page for step in steps for span in step for page in span.pages)
         layout = msgspec.structs.replace(self.layout, layers=len(layers))
@@ -128,6 +130,14 @@ class Probe(NamedTuple):
                     model.forward(dataclasses.replace(batch, sizes=None), pool)  # as a graph will run it
 
         return tuner.tune(exercise, loader.group.gather_objects)
+
+    @property
+    def _vocabulary(self) -> int:
+        """On a CPU the whole one would be most of the check. This part ends as raggedly as the whole."""
+        whole = self.loader.config.vocab_size
+        return (
+            min(whole, CPU_VOCABULARY + whole % CPU_VOCABULARY) if self.loader.device.type == "cpu" else whole
+        )
 
     def _one_layer_of_each_kind(self) -> list[int]:
         weights, windows = self.loader.weights, self.loader.config.windows
@@ -154,7 +164,7 @@ class Probe(NamedTuple):
     def _step(self, sequences: list[tuple[int, int]]) -> list[Span]:
         """Of sequences that each have some cached tokens and some new ones, on pages in no order."""
         counts = [-(-(cached + new) // self.layout.page_size) for cached, new in sequences]
-        draws, vocabulary, spans = random.Random(0), self.loader.config.vocab_size, []
+        draws, vocabulary, spans = random.Random(0), self._vocabulary, []
         samplings = [(each, _history(each, vocabulary) if each.steers else None) for each in SAMPLINGS]
         free = draws.sample(range(sum(counts)), sum(counts))
         for index, ((cached, new), count) in enumerate(zip(sequences, counts, strict=True)):
@@ -176,8 +186,6 @@ def _history(sampling: Sampling, vocabulary: int) -> History:
 
 def describe_setup(kernels: str, device: torch.device) -> str:
     """All that a candidate's time depends on, but for the shapes."""
-    versions = (
-        f"{each.name} {each.version}" for name in LIBRARIES for each in metadata.distributions(name=name)
-    )
+    versions = (f"{name} {each.version}" for name in LIBRARIES for each in metadata.distributions(name=name))
     cuda = [f"CUDA {torch.version.cuda}"] if device.type == "cuda" else []
     return ", ".join([f"{kernels} on {hardware_name(device)}", *dict.fromkeys(versions), *cuda])

@@ -5,8 +5,10 @@ import contextlib
 from collections.abc import Callable
 
 import msgspec
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from common.http.bearer import bears, worker_key
 from common.http.server import SHUTDOWN_S
@@ -23,19 +25,16 @@ class Routes:
         self.is_ready: Callable[[], bool] = lambda: False
         self._published: dict[str, bytes] = {}
         self._loaded = asyncio.Event()
-        self.app = FastAPI(openapi_url=None)
-        self.app.get("/metrics")(metrics.page)
 
-        @self.app.get("/health")
-        async def health() -> dict[str, str]:
-            return {"status": "ok"}
+        async def page(_: Request) -> Response:
+            return await metrics.page()
 
-        @self.app.get("/ready")
-        async def ready() -> Response:
+        async def health(_: Request) -> Response:
+            return JSONResponse({"status": "ok"})
+
+        async def ready(_: Request) -> Response:
             return JSONResponse({"status": "ready"}) if self.is_ready() else _not_ready()
 
-        @self.app.get("/info")
-        @self.app.get("/tokenizer")
         async def published(http: Request) -> Response:
             if self._key and not bears(http, self._key):
                 refusal = {"status": "only for load balancers with this worker's --cluster-secret"}
@@ -44,6 +43,15 @@ class Routes:
                 await asyncio.wait_for(self._loaded.wait(), LONG_POLL_S)
                 return Response(self._published[http.scope["path"]], media_type="application/json")
             return _not_ready()
+
+        routes = {
+            "/metrics": page,
+            "/health": health,
+            "/ready": ready,
+            "/info": published,
+            "/tokenizer": published,
+        }
+        self.app = Starlette(routes=[Route(*each) for each in routes.items()])  # FastAPI is slow to import
 
     def publish(self, greeting: Greeting, text: TextFiles) -> None:
         self._published = {"/info": msgspec.json.encode(greeting), "/tokenizer": msgspec.json.encode(text)}

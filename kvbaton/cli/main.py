@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import sys
-from importlib.metadata import version
 from typing import Any, NoReturn
 
 from common.flags import Flag, Several, flags_of, switch
@@ -52,6 +51,8 @@ class Extend(argparse.Action):
 
 class ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # slow to import
+
         print(version("kvbaton"))
         parser.exit()
 
@@ -97,5 +98,7 @@ def with_command(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # Or numpy starts a thread for each core, which spins at first and is never used.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     line = build_parser().parse_args(with_command(sys.argv[1:]))
     process.run(line.command, lambda: COMMANDS[line.command].run(line))

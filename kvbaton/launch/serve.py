@@ -8,6 +8,7 @@ import resource
 import socket
 from collections.abc import Coroutine
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -52,23 +53,23 @@ run_prefill, run_decode, run_lb = (partial(run_server, command) for command in (
 
 
 def balancer_forker() -> Forker:
-    return Forker("forker of the load balancer", BALANCER_MODULES, _serve_as_child)
+    def body(message: bytes, descriptors: dict[str, int]) -> None:
+        settings, model = msgspec.json.decode(message, type=tuple[BalancerSettings, str])
+        serve("lb", settings, socket.socket(fileno=descriptors["http"]), model=Path(model))
+
+    return Forker("forker of the load balancer", BALANCER_MODULES, body)
 
 
 def worker_forker(name: str = "forker of workers") -> Forker:
-    return Forker(name, WORKER_MODULES, _serve_as_child)
+    def body(message: bytes, descriptors: dict[str, int]) -> None:
+        kinds = tuple[str, WorkerSettings, int | None, Seat | None]
+        role, settings, rank, seat = msgspec.json.decode(message, type=kinds)
+        http = socket.socket(fileno=descriptors["http"]) if rank is None else None
+        if seat:
+            os.sched_setaffinity(0, seat.cpus)
+        serve(role, settings, http, rank, seat and Board(descriptors["board"], seat))
 
-
-def _serve_as_child(message: bytes, descriptors: dict[str, int]) -> None:
-    """The message has `serve`'s command, settings and rank, and a seat at the board if there is one."""
-    command, raw, rank, seat = msgspec.json.decode(
-        message, type=tuple[str, msgspec.Raw, int | None, Seat | None]
-    )
-    settings = msgspec.json.decode(raw, type=BalancerSettings if command == "lb" else WorkerSettings)
-    http = socket.socket(fileno=descriptors["http"]) if "http" in descriptors else None
-    if seat:
-        os.sched_setaffinity(0, seat.cpus)
-    serve(command, settings, http, rank, seat and Board(descriptors["board"], seat))
+    return Forker(name, WORKER_MODULES, body)
 
 
 def serve(
@@ -77,8 +78,9 @@ def serve(
     http: socket.socket | None,
     rank: int | None = None,
     board: Board | None = None,
+    model: Path | None = None,
 ) -> None:
-    """`rank` is given only to the ranks that a node's first one starts."""
+    """`rank` is given only to ranks that a node's first one starts, and `model` only to `up`'s balancer."""
     logs.configure(settings.log_level, settings.log_format)
     collect_seldom()
     allow_open_files(OPEN_FILES)
@@ -87,9 +89,11 @@ def serve(
     if isinstance(settings, BalancerSettings) and http:
         import uvloop
 
+        from common.text_cache import remembered_text
         from loadbalancer.http.app import run_balancer
 
-        uvloop.new_event_loop().run_until_complete(run_balancer(settings, http))
+        expected = remembered_text(model) if model else None
+        uvloop.new_event_loop().run_until_complete(run_balancer(settings, http, expected))
     else:
         assert isinstance(settings, WorkerSettings)
         asyncio.new_event_loop().run_until_complete(_worker(command, settings, http, rank, board))

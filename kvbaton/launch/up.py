@@ -26,7 +26,7 @@ from common.flags import Given
 from common.host import network
 from common.host.board import Seat, make_board
 from common.host.cores import numa_nodes, usable_cores
-from common.settings import BalancerSettings, Settings, WorkerSettings
+from common.settings import BalancerSettings, WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry import logs
 from kvbaton.launch import process, serve, shares
@@ -37,7 +37,7 @@ from kvbaton.launch.status import bearer
 log = logging.getLogger(__name__)
 
 STOP_S = 5.0
-READY_POLL_S = 0.03
+READY_POLL_S = 0.05
 FIRST_BACK_OFF_S, MAX_BACK_OFF_S = 0.5, 30.0
 HEALTHY_S = 30.0  # a child that lived this long starts its back-off anew
 
@@ -56,6 +56,7 @@ def run_cluster(given: Given) -> None:
     if balancer.disaggregate == "always" and not shape.prefill:
         raise UserError("--disaggregate always needs a prefill worker. Raise --prefill.")
     listener = network.listen(balancer.host, balancer.port, "--port")
+    serve.collect_seldom()
     # Early, so that they import while this process checks and downloads, and so that they inherit little.
     forkers = Forkers(serve.worker_forker(), serve.balancer_forker())
     from engine.models.checkpoint.download import download_model
@@ -86,17 +87,14 @@ class _Child:
         self,
         forker: Forker,
         name: str,
-        command: str,
-        settings: Settings,
+        message: object,
         listener: socket.socket,
-        board: tuple[int, Seat] | None = None,
-        **environment: str,
+        environment: dict[str, str],
+        **descriptors: int,
     ) -> None:
         self.wanted, self._listener = True, listener
-        self.name, self.command, self.url = name, command, network.local_url(listener)
-        descriptors = {"http": listener.fileno()} | ({"board": board[0]} if board else {})
-        message = command, settings, None, board and board[1]
-        self._spawn = partial(forker.spawn, name, message, environment, **descriptors)
+        self.name, self.url = name, network.local_url(listener)
+        self._spawn = partial(forker.spawn, name, message, environment, http=listener.fileno(), **descriptors)
         self._start()
 
     def _start(self) -> None:
@@ -147,13 +145,17 @@ def _start_workers(forker: Forker, fleet: Fleet) -> list[_Child]:
     children: list[_Child] = []
     boards = [None] * len(fleet) if gpus else _boards(fleet)
     for (role, worker), share, board in zip(fleet, divided, boards, strict=True):
-        name = f"{role}-{sum(child.command == role for child in children)}"
+        name = f"{role}-{sum(child.name.startswith(role) for child in children)}"
         threads = worker.threads or share.threads
         environment = {"OMP_NUM_THREADS": str(threads)}
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if gpus else {}
         settings = replace(worker, threads=threads, workers_per_device=share.workers_per_device)
         listener = network.listen(worker.host, 0, "--port")
-        children.append(_Child(forker, name, role, settings, listener, board, **environment))
+        message, descriptors = (
+            (role, settings, None, board and board[1]),
+            {"board": board[0]} if board else {},
+        )
+        children.append(_Child(forker, name, message, listener, environment, **descriptors))
     return children
 
 
@@ -162,9 +164,9 @@ async def _supervise(
 ) -> None:
     signals = StopSignals()
     workers = _start_workers(forkers.workers, fleet)
-    urls = {role: tuple(each.url for each in workers if each.command == role) for role in dict(fleet)}
+    urls = {role: tuple(each.url for each in workers if each.name.startswith(role)) for role in dict(fleet)}
     settings = replace(settings, wait_for_workers=len(workers), **({} if settings.etcd else urls))
-    balancer = _Child(forkers.balancer, "lb", "lb", settings, listener)
+    balancer = _Child(forkers.balancer, "lb", (settings, fleet[0][1].model), listener, {})
     children = [*workers, balancer]
 
     async def watch() -> None:
@@ -193,10 +195,10 @@ async def _until_ready(url: str, key: str | None, workers: list[_Child]) -> None
     async with httpx.AsyncClient(base_url=url, headers=bearer(key), trust_env=False, verify=False) as http:
         while True:
             with contextlib.suppress(httpx.TransportError):
-                joined = {row["pid"] for row in (await http.get("/cluster")).json()["workers"]}
-                pids = {worker.process.pid for worker in workers}
-                if pids <= joined and (await http.get("/ready")).is_success:
-                    return
+                if (await http.get("/ready")).is_success:
+                    joined = {row["pid"] for row in (await http.get("/cluster")).json()["workers"]}
+                    if all(worker.process.pid in joined for worker in workers):
+                        return
             await asyncio.sleep(READY_POLL_S)
 
 

@@ -16,6 +16,7 @@ from common.host import heap, network
 from common.http.server import serve_http
 from common.settings import BalancerSettings
 from common.tasks import StopSignals, race
+from common.tokenizer import TextFiles
 from loadbalancer.errors import ApiError
 from loadbalancer.http.access import Access
 from loadbalancer.http.frontend import Frontend
@@ -25,10 +26,14 @@ from loadbalancer.http.schema import openapi
 log = logging.getLogger(__name__)
 
 
-async def run_balancer(settings: BalancerSettings, listener: socket.socket) -> None:
+async def run_balancer(
+    settings: BalancerSettings, listener: socket.socket, expected: TextFiles | None = None
+) -> None:
     heap.share_among_threads()
     await discovery.check_etcd(settings)
     signals, frontend = StopSignals(), Frontend(settings)
+    if expected:
+        frontend.cluster.expect(expected)
     app = create_app(frontend)
     gc.freeze()
     sys.setswitchinterval(0.001)  # the loop waits this long for each busy thread, at each of its system calls

@@ -2,12 +2,12 @@
 
 import hashlib
 import logging
-import os
 import secrets
-from pathlib import Path
 from typing import Literal
 
 import msgspec
+
+from common.host.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,8 @@ class Stored(msgspec.Struct):
 class TimeStore:
     def __init__(self, setup: str) -> None:
         """`setup` names the card, and the versions of all that runs on it."""
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         self._setup = setup
-        self.path = home / "kvbaton" / "kernels" / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.json"
+        self.path = cache_folder("kernels") / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.json"
 
     def load(self) -> Times:
         try:

@@ -23,7 +23,9 @@ from engine.parallel.group import ALONE, Group
 log = logging.getLogger(__name__)
 
 PROGRESS_EVERY_S = 2.0
+MAPPED_AT_ONCE = 16 << 20
 DIGEST_BLOCK = 32 << 20
+DIGEST_READ = 256 << 10  # so that it is hashed while it is still in the cache
 WIDE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 UNSCALED = torch.ones(1, 1, dtype=torch.float64)
 MISMATCH = "Check that config.json belongs to these weights."
@@ -76,10 +78,7 @@ class Stored(NamedTuple):
     type: str
 
     def read(self) -> torch.Tensor:
-        # Opened for each tensor, so that the file's pages do not stay mapped beside our copy.
-        with safe_open(self.path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(self.name)
-        return tensor
+        return Reader().read(self)
 
     def equals(self, other: "Stored") -> bool:
         """In value. The parts are small, since the largest tensors of a model come here."""
@@ -89,6 +88,21 @@ class Stored(NamedTuple):
         return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in zip(*parts, strict=True))
 
 
+class Reader:
+    """Opening a file parses its whole header. But while it is open, its pages stay mapped beside our copy."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._mapped = 0
+
+    def read(self, stored: Stored) -> torch.Tensor:
+        if stored.path != self._path or self._mapped > MAPPED_AT_ONCE:
+            self._path, self._file, self._mapped = stored.path, safe_open(stored.path, "pt"), 0
+        tensor: torch.Tensor = self._file.get_tensor(stored.name)
+        self._mapped += tensor.nbytes
+        return tensor
+
+
 class Checkpoint:
     """One safetensors file or several. Each tensor is used, known to be harmless, or refused by name."""
 
@@ -96,6 +110,7 @@ class Checkpoint:
         self.shapes = tensors.weight_shapes(config)
         self._config, self._paths = config, _weight_files(folder)
         self._read: set[str] = set()
+        self._reader = Reader()
         self._reported = time.monotonic()
         left = _survey_all(self._paths)  # by stored name, until something claims them
         if config.tie_word_embeddings:
@@ -155,14 +170,14 @@ class Checkpoint:
         if time.monotonic() - self._reported > PROGRESS_EVERY_S:
             self._reported = time.monotonic()
             log.info("loading weights: %d of %d tensors", len(self._read), len(self.shapes))
-        return self._stored[name].read()
+        return self._reader.read(self._stored[name])
 
     def matrix(self, name: str) -> Matrix:
         if not self.is_fp8(name):
             return Matrix(self.vector(name))
         values, (stored, (height, group)) = self.vector(name), self._scales[name]
         # Every row gets scales of its own, so that rows can be cut and joined anywhere.
-        scales = stored.read().float().reshape(-(-len(values) // height), -1)
+        scales = self._reader.read(stored).float().reshape(-(-len(values) // height), -1)
         return Matrix(values, scales.repeat_interleave(height, 0)[: len(values)], group, height)
 
     def is_fp8(self, name: str) -> bool:
@@ -230,6 +245,9 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _block_digest(block: tuple[Path, int]) -> bytes:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(DIGEST_READ))
     with block[0].open("rb") as file:
         file.seek(block[1])
-        return hashlib.sha256(file.read(DIGEST_BLOCK)).digest()
+        for _ in range(DIGEST_BLOCK // DIGEST_READ):
+            digest.update(buffer[: file.readinto(buffer)])
+    return digest.digest()

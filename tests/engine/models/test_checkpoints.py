@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from common import hub
 from common.errors import UserError
 from common.settings import WorkerSettings
 from engine.models.checkpoint.download import download_model
@@ -207,7 +206,7 @@ def test_a_file_beside_the_config_is_known_before_the_weights_are_downloaded(
             shutil.copy(path, snapshot)
         return snapshot
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(UserError, match=message):
         download_model(WorkerSettings(model="someone/model"))
     assert not list(snapshot.glob("*.safetensors"))

@@ -101,7 +101,9 @@ class Products(TorchKernels):
         return out
 
     def _tiles(self, rows: int, x: Tensor, *weights: Matrix) -> dict[str, Tile | None]:
-        return {tile.name: tile for tile in tiles_for(rows, x, weights, fixed=self._deterministic)}
+        """Of one weight, or of the experts' two."""
+        tiles = tiles_for(rows, x, weights, routed=len(weights) > 1, fixed=self._deterministic)
+        return {tile.name: tile for tile in tiles}
 
     def _prepare(
         self, x: Tensor, weight: Matrix, tile: Tile | None = None, by_expert: Sorted | None = None

@@ -10,6 +10,7 @@ from engine.kernels.choices import row_bucket
 from engine.kernels.matrix import Matrix
 from engine.kernels.triton.card import Card
 
+FULL_ENOUGH = 0.8  # of the multiprocessors. Beyond that a split's sums would cost more than it gains
 MOST_SPLITS = 16
 LEAST_STEPS = 2  # of a split
 SPARE_SHARED_BYTES = 16 << 10  # for scales, and for inputs that are rounded in the tile
@@ -48,18 +49,21 @@ class Tile(NamedTuple):
         step = self.step(weight)
         each = step * (self.rows * x.itemsize + self.outputs * weight.values.itemsize)
         useful = cdiv(weight.values.shape[-1], step) + 1  # more would only keep other programs off the card
-        return min(self.stages, useful, (card.shared_bytes - SPARE_SHARED_BYTES) // each)
+        in_registers = card.capability < (9, 0)  # older cards keep the current stage there
+        return min(self.stages, useful, (card.shared_bytes - SPARE_SHARED_BYTES) // each + in_registers)
 
     def split_count(self, programs: int, weight: Matrix, card: Card) -> int:
-        """Up to two programs for each multiprocessor, which has room for both at once."""
+        """Up to two programs for each multiprocessor."""
+        if not self.splits or programs >= FULL_ENOUGH * card.multiprocessors:
+            return 1
         most = min(MOST_SPLITS, weight.values.shape[-1] // (LEAST_STEPS * self.step(weight)))
-        return max(1, min(most, 2 * card.multiprocessors // programs)) if self.splits else 1
+        return max(1, min(most, 2 * card.multiprocessors // programs))
 
 
 _FIXED, _FLOAT32 = Tile(64, 64, 4, 3, splits=False), Tile(64, 64, 8, 3)
 _THIN, _THIN_WIDE = Tile(16, 64, 4, 5, rounds=True), Tile(16, 128, 4, 4, rounds=True)
 _SMALL, _SQUARE = Tile(32, 64, 4, 5, rounds=True), Tile(64, 64, 4, 4, rounds=True)
-_WIDE, _LARGE = Tile(64, 128, 8, 4), Tile(128, 128, 8, 4, splits=False)
+_WIDE, _LARGE = Tile(64, 128, 8, 4), Tile(128, 128, 8, 4)
 _BY_ROWS = {
     4: (_THIN, _THIN_WIDE),
     16: (_THIN, _THIN_WIDE),
@@ -67,16 +71,18 @@ _BY_ROWS = {
     64: (_SQUARE, _WIDE),
     128: (_WIDE, _SQUARE),
     256: (_WIDE, _LARGE),
+    1024: (_LARGE, _WIDE),
 }
 
 
-def tiles_for(rows: int, x: Tensor, weights: tuple[Matrix, ...], *, fixed: bool) -> list[Tile]:
+def tiles_for(rows: int, x: Tensor, weights: tuple[Matrix, ...], *, routed: bool, fixed: bool) -> list[Tile]:
     """For that many rows to a matrix, the likelier first. `fixed` gives a sum one order in any batch."""
     if 4 in (x.itemsize, *(weight.values.itemsize for weight in weights)):
         return [_FLOAT32._replace(splits=False) if fixed else _THIN if rows <= 32 else _FLOAT32]
     if fixed:
         return [_FIXED]
-    tiles = _BY_ROWS.get(row_bucket(rows), (_LARGE, _WIDE))
     # A scale for each row and each output of the largest tile would not fit in the registers.
     crowded = any(each.rounds_inputs and each.group and not _LARGE.has_one_scale(each) for each in weights)
-    return [tile for tile in tiles if not (crowded and tile is _LARGE)]
+    tiles = [tile for tile in _BY_ROWS[min(row_bucket(rows), 1024)] if not (crowded and tile is _LARGE)]
+    # Nor would a split's sums beside the places of gathered rows, and so many experts' rows fill a card.
+    return [tile._replace(splits=False) if routed and tile is _LARGE else tile for tile in tiles]

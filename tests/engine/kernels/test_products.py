@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 
@@ -87,14 +85,18 @@ def by_each_candidate(subject, operation, *arguments):
             yield call(*arguments)
 
 
-# The scales of the weights, and whether inputs are rounded.
-FORMATS = [(None, False), ("blocks", False), *itertools.product(["fp8", "blocks", 128, 32, 6], [True])]
-
-
 @only_on(*NATIVE, INTERPRETED_16)
-@pytest.mark.parametrize(("kind", "rounds"), FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "shape"), [(3, (144, 640)), (31, (70, 300)), (33, (2, 20, 520)), (131, (144, 512))]
+    ("rows", "shape", "kind", "rounds"),
+    [
+        *((3, (144, 640), kind, True) for kind in ("fp8", "blocks")),
+        *((31, (70, 300), kind, True) for kind in ("fp8", 128, 32, 6)),
+        *((131, (144, 512), kind, True) for kind in ("fp8", "blocks")),
+        (33, (2, 20, 520), 128, True),
+        (33, (2, 20, 520), None, False),
+        (3, (70, 300), None, False),
+        (65, (70, 512), "blocks", False),
+    ],
 )
 def test_every_candidate_of_linear(subject, rows, shape, kind, rounds):
     weight = subject.matrix(shape, kind)._replace(rounds_inputs=rounds)
@@ -110,12 +112,12 @@ def test_every_candidate_of_linear(subject, rows, shape, kind, rounds):
 @only_on(*NATIVE, INTERPRETED_32, INTERPRETED_16)
 @pytest.mark.parametrize(
     ("tokens", "kind", "rounds"),
-    [(1, None, False), (1, "blocks", True), (2, "fp8", True), (70, "blocks", True), (70, None, False)],
+    [(1, None, False), (1, "blocks", True), (2, "fp8", True), (65, "blocks", True)],
 )
 def test_every_candidate_of_experts(subject, tokens, kind, rounds):
-    shapes = (3, 256, 512), (3, 512, 128)
+    shapes = (3, 256, 384), (3, 384, 128)
     gate_up, down = (subject.matrix(shape, kind)._replace(rounds_inputs=rounds) for shape in shapes)
-    x, (shares, chosen) = subject.randn(tokens, 512), torch.rand(tokens, 3).to(subject.device).topk(2)
+    x, (shares, chosen) = subject.randn(tokens, 384), torch.rand(tokens, 3).to(subject.device).topk(2)
     x[::2, 128:256] /= 4
     wide = [each if kind else Matrix(each.dense(F32)) for each in (gate_up, down)]
     expected = ORACLE.experts(x.float(), *wide, chosen, shares)

@@ -4,6 +4,7 @@ import torch
 from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.routing import Routing
 from engine.kernels.triton import libraries, products
+from engine.kernels.triton.card import H100
 from tests.engine.kernels.subjects import (
     F32,
     GPU_CASES,
@@ -76,6 +77,8 @@ def test_an_outlier_costs_only_its_own_group_its_small_numbers():
 
 def by_each_candidate(subject, operation, *arguments):
     """Yields the results. A CPU set has one way."""
+    if subject.interpreted:  # on a card so large that tiles are split
+        subject.kernels = products.Products(card=H100)
     choices, call = subject.kernels.choices, getattr(subject.kernels, operation)
     arguments = [subject.kernels.pack(each) if isinstance(each, Matrix) else each for each in arguments]
     choices.asked.clear()
@@ -115,9 +118,9 @@ def test_every_candidate_of_linear(subject, rows, shape, kind, rounds):
     [(1, None, False), (1, "blocks", True), (2, "fp8", True), (65, "blocks", True)],
 )
 def test_every_candidate_of_experts(subject, tokens, kind, rounds):
-    shapes = (3, 256, 384), (3, 384, 128)
+    shapes = (3, 256, 512), (3, 512, 128)
     gate_up, down = (subject.matrix(shape, kind)._replace(rounds_inputs=rounds) for shape in shapes)
-    x, (shares, chosen) = subject.randn(tokens, 384), torch.rand(tokens, 3).to(subject.device).topk(2)
+    x, (shares, chosen) = subject.randn(tokens, 512), torch.rand(tokens, 3).to(subject.device).topk(2)
     x[::2, 128:256] /= 4
     wide = [each if kind else Matrix(each.dense(F32)) for each in (gate_up, down)]
     expected = ORACLE.experts(x.float(), *wide, chosen, shares)

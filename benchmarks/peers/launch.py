@@ -18,6 +18,7 @@ from kvbaton.bench.serve.client import Client, Timing
 START_S = 1800.0
 STOP_S = 15.0
 FAULTS = UserError, psutil.Error
+MOST_DISTURBANCE = 0.1  # of the cores' time. Beyond it, a figure says little about its server
 
 
 class Running:
@@ -27,6 +28,7 @@ class Running:
         self._programs, self._bench = SERVERS[server].programs(bench, setup), bench
         self._workers, self._pool_bytes = SERVERS[server].workers, setup.kv_bytes(bench.work)
         self._roots: list[psutil.Process] = []
+        self._turns_s = self._foreign_s = 0.0
         self.log = bench.cache / "logs" / f"{server} {setup}.log".replace(",", "").replace(" ", "-")
 
     def client(self, timeout: float = 600.0) -> Client:
@@ -58,11 +60,19 @@ class Running:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
+        began, foreign = time.perf_counter(), self._foreign_clock()
         self._signal(signal.SIGCONT)
         try:
             yield
         finally:
             self._signal(signal.SIGSTOP)
+        self._turns_s += time.perf_counter() - began
+        self._foreign_s += self._foreign_clock() - foreign
+
+    @property
+    def disturbance(self) -> float:
+        """The share of the cores that other programs took during its turns."""
+        return max(0, self._foreign_s) / (self._turns_s * len(self._bench.cores))
 
     def memory(self) -> tuple[int, int]:
         """Of all its processes, with shared pages counted once; and the largest one's resident bytes.
@@ -89,6 +99,13 @@ class Running:
                 process.kill()
         psutil.wait_procs(self._roots, STOP_S)
         self._roots = []
+
+    def _foreign_clock(self) -> float:
+        """The cores' busy time, less that of the server and the client. Only its differences count."""
+        cores, every_core = self._bench.cores, psutil.cpu_times(percpu=True)
+        busy = sum(every_core[core].user + every_core[core].nice + every_core[core].system for core in cores)
+        client = time.process_time() if os.sched_getaffinity(0) & set(cores) else 0
+        return busy - client - sum(sum(each.cpu_times()[:4]) for each in _descendants(self._roots))
 
     def _signal(self, number: signal.Signals) -> None:
         for process in _descendants(self._roots):

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from benchmarks.peers.launch import MOST_DISTURBANCE
 from benchmarks.peers.record import Record
 from benchmarks.peers.rows import LONG
 from benchmarks.peers.setups import OURS, SERVERS
@@ -88,9 +89,13 @@ def _notes(record: Record) -> list[str]:
         ]
     if any(low != high for low, high in spans(record, "goodput").values()):
         notes.append("A range is a search that ran out of time. Raise --minutes to narrow it.")
-    return notes + [
-        f"{SERVERS[each.server].title} ({each.setup}) failed." for each in measurements if each.error
-    ]
+    for each in measurements:
+        name = f"{SERVERS[each.server].title} ({each.setup})"
+        if each.error:
+            notes.append(f"{name} failed.")
+        if (share := each.figures.get("disturbance", 0)) > MOST_DISTURBANCE:
+            notes.append(f"Other programs took {share:.0%} of the cores from {name}. Measure it again.")
+    return notes
 
 
 def _servers(record: Record) -> list[str]:

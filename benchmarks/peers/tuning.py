@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from benchmarks.peers import install, rows
-from benchmarks.peers.launch import FAULTS, Running
+from benchmarks.peers.launch import FAULTS, MOST_DISTURBANCE, Running
 from benchmarks.peers.setups import SERVERS, SPARE_CORE, Bench, Setup
 from common.errors import UserError
 from kvbaton.bench.serve.results import Slo
@@ -110,7 +110,14 @@ class Tuning:
             with self._started(setup) as running:
                 while left := missing():
                     others = self.notes.probes.setdefault(left[0], {})
-                    others[str(setup)] = probe = _time(running, left[0], list(others.values()))
+                    with running.turn():
+                        probe = _time(running, left[0], list(others.values()))
+                    if running.disturbance > MOST_DISTURBANCE:  # a wrong choice would stay in the notes
+                        raise UserError(
+                            f"other programs took {running.disturbance:.0%} of the cores. "
+                            "Try again when the machine is idle"
+                        )
+                    others[str(setup)] = probe
                     self.save()
                     print(f"    {left[0]} {probe.figure or 'is too slow'}", file=sys.stderr)
         return {row: probe.figure for row, probe in known().items() if probe.figure}
@@ -124,7 +131,7 @@ class Tuning:
                 running.start()
                 with running.turn():
                     rows.warm(running.client())
-                    yield running
+                yield running
             except FAULTS as error:
                 raise UserError(f"{name} failed: {error}. Its output is in {running.log}.") from None
 

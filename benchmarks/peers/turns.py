@@ -99,6 +99,7 @@ class Turns:
         with self._running[key].turn():
             rows.wake(client := self._running[key].client())
             yield client
+        self._note(key, {"disturbance": self._running[key].disturbance})
 
     @contextlib.contextmanager
     def _unless_it_fails(self, key: Key) -> Iterator[None]:

@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.peers import __main__ as command
 from benchmarks.peers import goodput, report, setups, targets, tuning
+from benchmarks.peers.launch import Running
 from benchmarks.peers.limits import Gauge, Limits, Work
 from benchmarks.peers.record import Conditions, Measurement, Record, resume
 from benchmarks.peers.setups import OURS, UNSPLIT, Bench, Server, Setup
@@ -213,6 +214,7 @@ def bench(tmp_path, monkeypatch):
     for name in list(setups.SERVERS):
         monkeypatch.setitem(setups.SERVERS, name, stand_in(name))
     monkeypatch.setattr(command, "Gauge", lambda cores: Gauge(cores, 1 << 20))
+    monkeypatch.setattr(Running, "disturbance", 0)  # other tests share the cores
     allowed = os.sched_getaffinity(0)
     yield run
     os.sched_setaffinity(0, allowed)
@@ -243,6 +245,15 @@ def test_a_peers_types_are_tried_once(bench):
     )
     assert first[:3] == ["vllm float32", "vllm float16", "vllm bfloat16"]
     assert second == first[-1:]
+
+
+def test_a_busy_machine_chooses_no_setup_and_is_named_under_the_table(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(Running, "disturbance", 0.4)
+    with pytest.raises(UserError, match="other programs took 40%"):
+        bench("--servers", "vllm", "--rows", "prompt")
+    assert not (tmp_path / "tuning").exists()
+    bench("--servers", OURS, "--rows", "prompt")
+    assert "Other programs took 40% of the cores" in (tmp_path / "table.md").read_text()
 
 
 def test_a_search_that_is_out_of_time_gives_each_server_one_trial_and_the_next_goes_on_from_there(

@@ -12,6 +12,8 @@ from engine.kernels.matrix import FP8, Matrix
 # A row's error, as a share of its length. The coarsest type in a call decides, since wherever two right
 # kernels round to that type, a number can fall either way. A wrong kernel is off by far more.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2, FP8: 8e-2}
+# Between two products, FP8 rounds what the call has computed. Its steps are up to 1/8 of a number.
+ROUNDED_BETWEEN = 0.16
 
 
 class Both(NamedTuple):
@@ -31,6 +33,8 @@ class Call:
         self.result = oracle(*theirs)
         self._expected = _effects(self.result, theirs)
         self._tolerance = max(TOLERANCE.get(each.dtype, 0) for each in _tensors([*theirs, self.result]))
+        if sum(each.rounds_inputs for each in theirs if isinstance(each, Matrix)) > 1:
+            self._tolerance = ROUNDED_BETWEEN
         self.excused: Tensor | None = None  # the rows that have more than one right answer
 
     def repeatable(self) -> Callable[[], object]:

@@ -10,10 +10,11 @@ from common.errors import UserError
 from common.settings import WorkerSettings
 from engine.kernels import cpu
 from engine.kernels.choices import row_bucket
+from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
 from engine.kernels.routing import choose_experts
 from engine.kernels.tuning import stopwatch
-from engine.kernels.tuning.call import worst_error
+from engine.kernels.tuning.call import Both, Call, worst_error
 from engine.kernels.tuning.findings import Findings
 from engine.kernels.tuning.store import TimeStore
 from engine.kernels.tuning.tuner import Tuner
@@ -197,6 +198,13 @@ def test_a_router_may_break_a_tie_its_own_way(tmp_path, monkeypatch, family):
 
     monkeypatch.setattr(cpu.CpuKernels, "route", route)
     assert load(WorkerSettings(model=str(folder), device="cpu", kv_cache_tokens=512)).dropped == []
+
+
+def test_experts_may_round_an_inner_value_one_step_apart():
+    weight = Matrix(torch.ones(1, 2, 2).to(FP8), torch.ones(1, 2, 1), rounds_inputs=True)
+    arguments = torch.ones(1, 2), Both(None, weight), Both(None, weight)
+    faults = [Call(lambda x, *_, by=by: x * by, lambda x, *_: x, arguments).fault() for by in (1.125, 1.25)]
+    assert faults == [None, "it differs from torch by 25.0%"]
 
 
 def test_plain_torch_is_the_last_resort_and_a_named_set_has_none(tiny, monkeypatch):

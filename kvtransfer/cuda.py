@@ -10,6 +10,7 @@ from kvtransfer.backend import Piece, TransferError
 LAZY_ENABLE_PEER_ACCESS = 1
 STREAM_NON_BLOCKING = 1
 STREAM_LEGACY = 1
+P2P_NATIVE_ATOMICS = 3
 
 
 class _IpcHandle(ctypes.Structure):
@@ -47,6 +48,15 @@ def bus_id(gpu: int) -> str:
     text = ctypes.create_string_buffer(32)
     _call("cuDeviceGetPCIBusId", text, len(text), _device_and_context(gpu)[0])
     return text.value.decode().lower()[-12:]
+
+
+def shares_atomics(gpu: int, other: int) -> bool:
+    """Whether one can do atomic operations on the other's memory. NVLink can, and PCIe mostly cannot."""
+    answer, devices = c_int(), (c_int(), c_int())
+    for device, number in zip(devices, (gpu, other), strict=True):
+        _call("cuDeviceGet", byref(device), number)  # which opens no context there
+    _call("cuDeviceGetP2PAttribute", byref(answer), P2P_NATIVE_ATOMICS, *devices)
+    return bool(answer.value)
 
 
 def export(address: int) -> tuple[bytes, int]:

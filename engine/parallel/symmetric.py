@@ -1,12 +1,14 @@
 """Sums through torch's symmetric memory, where each GPU reads the others' buffers with no help from NCCL."""
 
 import os
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from engine.parallel.group import Adder, Group
+from kvtransfer import cuda
 
 DTYPES = (torch.bfloat16, torch.float32)  # its kernels have no others
 RANKS = (2, 4, 8)
@@ -19,9 +21,9 @@ def suits(group: Group, dtype: torch.dtype) -> bool:
         return False
     if os.environ.get("NCCL_P2P_DISABLE", "0") != "0":
         return False
-    return all(
-        torch.cuda.can_device_access_peer(one, other) for one in gpus for other in gpus if one != other
-    )
+    # Its kernels signal each other with atomic operations, and without those would spin for ever.
+    pairs = permutations(gpus, 2)
+    return all(torch.cuda.can_device_access_peer(*pair) and cuda.shares_atomics(*pair) for pair in pairs)
 
 
 def adders(group: Group, dtype: torch.dtype, most_items: int) -> dict[str, Adder]:

@@ -179,6 +179,11 @@ def take_device(settings: WorkerSettings, rank: int) -> torch.device:
         torch.cuda.set_device(device)
         # On the default stream, a library's plain copies would queue behind steps.
         torch.cuda.set_stream(torch.cuda.Stream(device))
+        # Or cuBLAS may add partial sums in 16 bits, and be less precise than the candidates beside it.
+        products = torch.backends.cuda.matmul
+        products.allow_bf16_reduced_precision_reduction = products.allow_fp16_reduced_precision_reduction = (
+            False
+        )
         return device
     if settings.device == "cuda":
         raise UserError(

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from torch._subclasses import fake_tensor
 from torch.distributed import _symmetric_memory
 
+from kvtransfer import cuda
 from tests.fake_cuda.gpu import Gpu, Graph, storage_of
 from tests.fake_cuda.launches import Launcher
 from tests.fake_cuda.tensors import Watch, tensors_in
@@ -31,6 +32,7 @@ def fake_gpu(card):
             (distributed, _collectives(gpu)),
             (distributed, {"group": SimpleNamespace(WORLD=SimpleNamespace(group_name="0"))}),
             (_symmetric_memory, _SYMMETRIC),
+            (cuda, {"shares_atomics": lambda one, other: True}),
             (Tensor, {name: _once_arrived(watch, getattr(Tensor, name)) for name in ("tolist", "numpy")}),
             (fake_tensor.FakeTensor, {"tolist": lambda tensor: tensor.cpu().tolist(), "data_ptr": _address}),
             (fake_tensor, {"init_gpu_context": _nothing}),

@@ -116,9 +116,10 @@ def _attend_expanded(paged: Paged, latents: Tensor, matrices: tuple[Tensor, Tens
     """Makes every head's keys and values from the latents, and attends to those."""
     heads, slots = paged.heads, len(latents)
     at_once = max(1, EXPANDED_BYTES // (2 * slots * heads.dim * latents.itemsize))
+    room = latents.new_empty(2 * min(at_once, heads.kv_heads), slots, heads.dim)
     for first in range(0, heads.kv_heads, at_once):
         count = min(at_once, heads.kv_heads - first)
-        expanded = latents.new_empty(2, count, slots, heads.dim)
+        expanded = room[: 2 * count].unflatten(0, (2, count))
         for matrix, plane in zip(matrices, expanded, strict=True):
             torch.bmm(
                 latents[:, : -heads.tail].expand(count, -1, -1), matrix[first : first + count], out=plane

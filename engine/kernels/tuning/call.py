@@ -14,6 +14,7 @@ from engine.kernels.matrix import FP8, Matrix
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2, FP8: 8e-2}
 # Between two products, FP8 rounds what the call has computed. Its steps are up to 1/8 of a number.
 ROUNDED_BETWEEN = 0.16
+ITEMS_AT_ONCE = 1 << 24  # bounds the float32 copies that a comparison makes
 
 
 class Both(NamedTuple):
@@ -52,6 +53,8 @@ class Call:
                     for pair in zip(self._expected, effects, strict=True)
                 ]
             error = max(map(worst_error, effects, self._expected))
+        except torch.OutOfMemoryError:  # no fault of the kernel's
+            raise
         except Exception as failure:  # a compiler or a library may raise anything
             return describe_failure(failure)
         return None if error <= self._tolerance else f"it differs from torch by {error:.1%}"
@@ -67,10 +70,15 @@ def worst_error(ours: Tensor, expected: Tensor) -> float:
         return torch.inf
     if not expected.is_floating_point():
         return 0.0 if torch.equal(ours, expected) else torch.inf
+    rows = max(1, ITEMS_AT_ONCE * len(ours) // ours.numel())
+    return float(torch.cat([*map(_row_errors, ours.split(rows), expected.split(rows))]).max())
+
+
+def _row_errors(ours: Tensor, expected: Tensor) -> Tensor:
     ours, expected = (each.float().reshape(len(each), -1) for each in (ours, expected))
-    errors = torch.where(ours == expected, 0, ours - expected).norm(dim=1)
-    lengths = expected.nan_to_num(posinf=0, neginf=0).norm(dim=1).clamp(min=1e-20)
-    return float((errors / lengths).nan_to_num(nan=torch.inf).max())
+    errors: Tensor = torch.where(ours == expected, 0, ours - expected).norm(dim=1)
+    errors /= expected.nan_to_num(posinf=0, neginf=0).norm(dim=1).clamp(min=1e-20)
+    return errors.nan_to_num(nan=torch.inf)
 
 
 def _copies(arguments: list[Any]) -> list[Any]:

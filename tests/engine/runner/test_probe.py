@@ -177,6 +177,15 @@ def test_a_set_with_a_wrong_operation_gives_way_to_the_next(mixed, monkeypatch, 
     assert dropped.startswith(f"the {SETS[0]} set, for {operation}: it differs")
 
 
+def test_a_lack_of_memory_is_not_blamed_on_a_kernel(tiny, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    spoil(monkeypatch, "attention", fail, SETS)
+    with pytest.raises(UserError, match="too little free memory"):
+        start(tiny)
+
+
 def test_one_near_tie_costs_no_set(tiny, monkeypatch):
     flips = iter([1])
     spoil(monkeypatch, "sample", lambda out, *_: out.tokens.add_(next(flips, 0)), SETS)
@@ -270,10 +279,11 @@ def test_ranks_agree_on_what_suits_them_all(monkeypatch, tmp_path, other, chosen
     assert found.used == {("silu 4", chosen)}
 
 
-def test_one_bad_row_is_not_lost_among_good_ones():
+def test_one_bad_row_is_not_lost_among_good_ones(monkeypatch):
+    monkeypatch.setattr("engine.kernels.tuning.call.ITEMS_AT_ONCE", 100)
     expected = torch.ones(1000, 4)
     ours = expected.clone()
-    ours[7] *= 1.5
+    ours[777] *= 1.5
     assert worst_error(ours, expected) == 0.5
     assert worst_error(expected.half(), expected) == math.inf
 

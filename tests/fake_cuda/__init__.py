@@ -2,7 +2,7 @@
 
     make test-fake-cuda                                       # all
     make test-fake-cuda ARGS='-k llama-h100'                  # one case of cases.py
-    make test-fake-cuda ARGS='-k "not compiled"'              # without the compiler, which takes longest
+    make test-fake-cuda ARGS='-k "not compiled"'              # without the compiler
     make test-fake-cuda ARGS='--every-variant -k mixtral'     # with each shape, and not each path, compiled
     python -m tests.fake_cuda llama-h100 'long prefill'       # prints what a step asks of the card
 

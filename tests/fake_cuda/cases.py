@@ -25,6 +25,8 @@ QWEN3_8B = LLAMA | {
     "intermediate_size": 12288,
     "head_dim": 128,
 }
+QWEN3_MOE = QWEN3_30B_A3B | {"max_position_embeddings": 40960}
+DEEPSEEK = DEEPSEEK_V3 | {"first_k_dense_replace": 1}
 DEEPSEEK_V2_LITE = DEEPSEEK_V3 | {
     "architectures": ["DeepseekV2ForCausalLM"],
     "vocab_size": 102400,
@@ -67,7 +69,7 @@ def _on(cards, name, config, layers=2, rank=0, **settings):
 
 # The first variant on each path is compiled, so the widest models, the likeliest to spill, come first.
 CASES = [
-    *_on([H100, B200], "deepseek-v3-tp8", DEEPSEEK_V3 | {"first_k_dense_replace": 1}, layers=3, tp=8),
+    *_on([H100, B200], "deepseek-v3-tp8", DEEPSEEK, layers=3, tp=8),
     *_on([H100, A100], "deepseek-v2-lite", DEEPSEEK_V2_LITE),
     *_on([H100, A100], "llama", LLAMA),
     *_on([H100, L40S, B200], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
@@ -78,24 +80,11 @@ CASES = [
         quantization="fp8",
         kv_cache_dtype="fp8",
     ),
-    *_on(
-        [H100],
-        "deepseek-v3-deterministic-tp8",
-        DEEPSEEK_V3 | {"first_k_dense_replace": 1},
-        tp=8,
-        deterministic=True,
-    ),
+    *_on([H100], "deepseek-v3-deterministic-tp8", DEEPSEEK, tp=8, deterministic=True),
     *_on([H100, B200], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8),
     *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8"),
     *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8"),
-    *_on(
-        [H100],
-        "qwen3-moe-deterministic-tp4",
-        QWEN3_30B_A3B | {"max_position_embeddings": 40960},
-        deterministic=True,
-        tp=4,
-        rank=3,
-    ),
+    *_on([H100], "qwen3-moe-deterministic-tp4", QWEN3_MOE, deterministic=True, tp=4, rank=3),
     *_on([H100], "mixtral-seeded", MIXTRAL_8X7B | {"max_position_embeddings": 32768}, load_format="dummy"),
     *_on([H100], "mistral-float16", MISTRAL_7B, dtype="float16"),
     *_on([H100], "smollm-float32", SMOLLM, dtype="float32"),

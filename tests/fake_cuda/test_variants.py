@@ -34,6 +34,9 @@ def test_compiled_with_wgmma_where_it_is_due(record, binaries, compiler):
     due = [each for each in binaries if min(each.narrow_products, default=0) >= WGMMA_ROWS]
     _, chunk = record.steps["long prefill"]  # it draws no token, so all of its products have many rows
     prefill = compiler.binaries(each.variant for each in on_the_device(chunk) if each.variant)
+    if record.case.settings.get("deterministic") and "kv_lora_rank" in record.case.config:
+        # It prefills in decode's absorbed form, where 64 rows of results would not fit the registers.
+        prefill = [each for each in prefill if each.variant.kernel != "attend_chunks"]
     due += [each for each in prefill if each.narrow_products]
     assert_none(each for each in due if each.instructions != {"wgmma.mma_async"})
 

@@ -14,7 +14,7 @@ import msgspec
 
 from common import discovery, messages
 from common.fingerprint import PROTOCOL, TextFingerprint
-from common.http.bearer import worker_key
+from common.http.bearer import bearer, worker_key
 from common.links import Link
 from common.messages import Become, Description, FromWorker, Greeting, RoleName, Scored, Status, WorkerInfo
 from common.settings import BalancerSettings
@@ -58,9 +58,8 @@ class Cluster:
         self._loading_text = asyncio.Lock()
         self._requests: dict[str, tuple[Events, set[str]]] = {}  # with the names that it can be aborted by
         self._tasks = asyncio.TaskGroup()
-        key = worker_key(settings.cluster_secret)
         self._http = httpx.AsyncClient(
-            headers={"authorization": f"Bearer {key}"} if key else None,
+            headers=bearer(worker_key(settings.cluster_secret)),
             timeout=HTTP_TIMEOUT_S,
             trust_env=False,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),

@@ -7,6 +7,10 @@ from starlette.requests import Request
 from common import secret
 
 
+def bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
 def bears(http: Request, key: str) -> bool:
     scheme, _, given = http.headers.get("authorization", "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())

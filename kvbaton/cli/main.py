@@ -100,5 +100,7 @@ def with_command(arguments: list[str]) -> list[str]:
 def main() -> None:
     # Or numpy starts a thread for each core, which spins at first and is never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # httpx does without its own command line, whose imports take as long as the rest of it.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     line = build_parser().parse_args(with_command(sys.argv[1:]))
     process.run(line.command, lambda: COMMANDS[line.command].run(line))

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from common.errors import UserError
 from common.flags import Given
+from common.http.bearer import bearer
 from common.telemetry.logs import redact
 from kvbaton.launch.flags import StatusSettings
 
@@ -31,10 +32,6 @@ COLUMNS = {
     "computed": "{prompt_tokens_computed}",
     "generated": "{tokens_generated}",
 }
-
-
-def bearer(key: str | None) -> dict[str, str]:
-    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def show_status(given: Given) -> None:

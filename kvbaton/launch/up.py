@@ -26,13 +26,13 @@ from common.flags import Given
 from common.host import network
 from common.host.board import Seat, make_board
 from common.host.cores import numa_nodes, usable_cores
+from common.http.bearer import bearer
 from common.settings import BalancerSettings, WorkerSettings
 from common.tasks import StopSignals, race
 from common.telemetry import logs
 from kvbaton.launch import process, serve, shares
 from kvbaton.launch.flags import FleetSettings
 from kvbaton.launch.forker import Forker
-from kvbaton.launch.status import bearer
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,6 @@ from common.telemetry import logs
 from kvbaton.launch.forker import Forker
 
 OPEN_FILES = 65536
-BALANCER_MODULES = "uvloop", "loadbalancer.http.app"
 WORKER_MODULES = "engine.worker.leader", "engine.worker.follower", "prefill.role", "decode.role"
 
 
@@ -57,7 +56,8 @@ def balancer_forker() -> Forker:
         settings, model = msgspec.json.decode(message, type=tuple[BalancerSettings, str])
         serve("lb", settings, socket.socket(fileno=descriptors["http"]), model=Path(model))
 
-    return Forker("forker of the load balancer", BALANCER_MODULES, body)
+    # It has one child, which gains nothing from imports that would take a core from the workers' forker.
+    return Forker("forker of the load balancer", (), body)
 
 
 def worker_forker(name: str = "forker of workers") -> Forker:

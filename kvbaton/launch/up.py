@@ -37,7 +37,7 @@ from kvbaton.launch.forker import Forker
 log = logging.getLogger(__name__)
 
 STOP_S = 5.0
-READY_POLL_S = 0.05
+READY_POLL_S = 0.04
 FIRST_BACK_OFF_S, MAX_BACK_OFF_S = 0.5, 30.0
 HEALTHY_S = 30.0  # a child that lived this long starts its back-off anew
 
@@ -57,7 +57,7 @@ def run_cluster(given: Given) -> None:
         raise UserError("--disaggregate always needs a prefill worker. Raise --prefill.")
     listener = network.listen(balancer.host, balancer.port, "--port")
     serve.collect_seldom()
-    # Early, so that they import while this process checks and downloads, and so that they inherit little.
+    # Early, so that torch is imported while this process checks and downloads, and they inherit little.
     forkers = Forkers(serve.worker_forker(), serve.balancer_forker())
     from engine.models.checkpoint.download import download_model
     from kvbaton.launch import node

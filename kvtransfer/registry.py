@@ -19,12 +19,13 @@ BUILT_IN = {
     "tcp": ("tcp:TcpBackend", False),
 }
 RDMA = tuple(name for name, (_, rdma) in BUILT_IN.items() if rdma)
+_OURS = {name: EntryPoint(name, f"{GROUP}.{factory}", GROUP) for name, (factory, _) in BUILT_IN.items()}
 NO_CARD = "no RDMA device is up and accessible (`kvbaton doctor` says more)"
 
 
 def known_backends() -> dict[str, EntryPoint]:
-    ours = {name: EntryPoint(name, f"{GROUP}.{factory}", GROUP) for name, (factory, _) in BUILT_IN.items()}
-    return ours | {point.name: point for point in entry_points(group=GROUP) if point.name not in ours}
+    """It reads every installed package's metadata."""
+    return _OURS | {point.name: point for point in entry_points(group=GROUP) if point.name not in _OURS}
 
 
 def plan(choice: str, *, has_cards: bool, require_rdma: bool) -> list[str]:
@@ -98,7 +99,7 @@ def is_rdma(path: str) -> bool:
 
 def _factory(name: str) -> Callable[[Buffer, Options], Backend]:
     try:
-        factory: Callable[[Buffer, Options], Backend] = known_backends()[name].load()
+        factory: Callable[[Buffer, Options], Backend] = (_OURS.get(name) or known_backends()[name]).load()
     except (ImportError, AttributeError) as error:
         raise Unavailable(f"it does not load: {error}. Reinstall the package that adds it.") from None
     return factory

@@ -22,13 +22,14 @@ def check(matcher: LLMatcher) -> LLMatcher:
 
 
 class Grammars:
-    def __init__(self, files: TextFiles) -> None:
+    def __init__(self, files: TextFiles, *, quick_masks: bool = True) -> None:
         """It holds the GIL for some tenths of a second, so make it before any stream would notice."""
         self.vocabulary: LLTokenizer | None = None
         self._lack = "the model has no tokenizer or no end token"
         if files.tokenizer and files.end_tokens:
             try:
-                self.vocabulary = LLTokenizer(files.tokenizer, eos_token=files.end_tokens)
+                slices = None if quick_masks else list[str]()
+                self.vocabulary = LLTokenizer(files.tokenizer, eos_token=files.end_tokens, slices=slices)
             except ValueError as error:
                 self._lack = f"llguidance cannot read the model's tokenizer: {error}"
 

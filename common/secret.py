@@ -3,10 +3,17 @@
 import functools
 import hashlib
 import hmac
+import secrets
 
 from common.errors import UserError
 from common.host import network
 from common.settings import WorkerSettings
+
+MADE = "made-by-kvbaton-up:"
+
+
+def make() -> str:
+    return MADE + secrets.token_hex(32)
 
 
 @functools.cache
@@ -17,6 +24,8 @@ def key(secret: str | None, purpose: str) -> bytes:
 
 @functools.cache
 def _stretched(secret: str) -> bytes:
+    if secret.startswith(MADE):  # nobody can guess 256 random bits
+        return secret.encode(errors="surrogateescape")
     # Slow, since whoever records a handshake can test guesses against it.
     return hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"kvbaton", n=2**14, r=8, p=1)
 

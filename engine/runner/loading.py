@@ -42,7 +42,7 @@ from kvtransfer import Buffer
 log = logging.getLogger(__name__)
 
 DEFAULT_CHUNK = {"cuda": 8192, "cpu": 512}
-CPU_WARM_UP_TOKENS = 16
+CPU_WARM_UP_TOKENS = 4
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|ALLOC_FAILED")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import secrets
 import shlex
 import signal
 import socket
@@ -20,7 +19,7 @@ import httpx
 from msgspec import convert
 from msgspec.structs import replace
 
-from common import discovery
+from common import discovery, secret
 from common.errors import UserError
 from common.flags import Given
 from common.host import network
@@ -69,8 +68,8 @@ def run_cluster(given: Given) -> None:
         worker = replace(worker, host=network.LOOPBACK, advertise_host=None)
     # With etcd, processes that others start must be able to join, so the secret is the operator's to give.
     if not (balancer.cluster_secret or balancer.no_cluster_secret or balancer.etcd):
-        secret = secrets.token_hex(32)
-        balancer, worker = replace(balancer, cluster_secret=secret), replace(worker, cluster_secret=secret)
+        made = secret.make()
+        balancer, worker = replace(balancer, cluster_secret=made), replace(worker, cluster_secret=made)
     fleet: Fleet = [("prefill", replace(worker, tp=shape.prefill_tp or worker.tp))] * shape.prefill
     fleet += [("decode", replace(worker, tp=shape.decode_tp or worker.tp))] * shape.decode
     for worker in dict(fleet).values():

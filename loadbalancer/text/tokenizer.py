@@ -18,7 +18,8 @@ FEW_TOKENS = 1024
 
 class Text:
     def __init__(self, files: TextFiles) -> None:
-        self.files, self.end_tokens, self.grammars = files, frozenset(files.end_tokens), Grammars(files)
+        self.files, self.end_tokens = files, frozenset(files.end_tokens)
+        self.grammars = Grammars(files, quick_masks=False)  # only for its tokens' bytes
         self.fingerprint, self.compiler = files.fingerprint(), Compiler(files)
         self._decoders: dict[frozenset[str] | None, Decoder] = {}
         self._tokenizer, vocabulary, added = None, {}, {}

@@ -32,6 +32,7 @@ from loadbalancer.routing.fleet import Worker
 PAGE = 16
 LLAMA_8B = Sizes(8_030_261_248, kv_bytes_per_token=131_072, flops_per_pair=524_288, context=131_072)
 H100 = estimate("Llama 3.1 8B", LLAMA_8B, "H100", GPUS["h100"], 1, 40)
+GROWTH_TARGET = 11
 PHASE_S = 600
 PHASES = {"long prompts": (5.0, 24_000, 100), "long answers": (1.6, 8_000, 4_000)}  # rate, in, out
 
@@ -90,15 +91,18 @@ def balance(workers: int = 8) -> None:
         print(f"{name}: {reached:.1%}, or {reached / max(fixed.values()):.2f} of the best among {good}")
 
 
-def milliseconds(work: Callable[[], object], between: Callable[[], object] = lambda: None) -> list[float]:
+def settle() -> None:
     gc.collect()
     gc.freeze()  # as a load balancer and a worker do
+
+
+def milliseconds(work: Callable[[], object]) -> list[float]:
+    settle()
     times = []
     for _ in range(200):
         started = time.perf_counter()
         work()
         times.append((time.perf_counter() - started) * 1e3)
-        between()
     return times
 
 
@@ -121,44 +125,66 @@ def decision(workers: int, tokens: int, cached_pages: int) -> list[float]:
     return milliseconds(lambda: dispatcher.router.route(job, fingerprint, names))
 
 
-def scheduling(streams: int, tokens: int, cached_pages: int) -> tuple[list[float], list[float]]:
-    """Scheduling a decode step, and applying its outcome."""
-    pages = streams * (tokens + 512) // PAGE + cached_pages
-    core = Core(describe("", "decode", pages, PAGE, max_model_len=10**6), [DecodeRole])
-    scheduler, pool, results = core.scheduler, core.roster.pool, [Result([Sample(0)])] * streams
-    for page in (cached := pool.reserve([], cached_pages) or []):
-        pool.name(page, page.to_bytes(32))
-    pool.release(cached)
-    for number in range(streams):
-        core.receive(b"", Submit(Job(str(number), [number] * (tokens + number % PAGE), 500), 0), 0)
+class Batch:
+    """A decode worker's core with that many streams."""
 
-    def apply() -> None:
-        scheduler.step_ended(results, 0)
-        core.take_actions()
+    def __init__(self, streams: int, tokens: int, cached_pages: int) -> None:
+        pages = streams * (tokens + 512) // PAGE + cached_pages
+        self._core = core = Core(describe("", "decode", pages, PAGE, max_model_len=10**6), [DecodeRole])
+        pool, self._results = core.roster.pool, [Result([Sample(0)])] * streams
+        for page in (cached := pool.reserve([], cached_pages) or []):
+            pool.name(page, page.to_bytes(32))
+        pool.release(cached)
+        for number in range(streams):
+            core.receive(b"", Submit(Job(str(number), [number] * (tokens + number % PAGE), 500), 0), 0)
+        self.step()
 
-    scheduler.next_step(0)
-    applying = milliseconds(apply, lambda: scheduler.next_step(0))
-    apply()
-    return milliseconds(lambda: scheduler.next_step(0), apply), applying
+    def step(self) -> tuple[float, float]:
+        """The ms that it takes to schedule one, and to apply its results."""
+        started = time.perf_counter()
+        self._core.scheduler.next_step(0)
+        scheduled = time.perf_counter()
+        self._core.scheduler.step_ended(self._results, 0)
+        self._core.take_actions()
+        return (scheduled - started) * 1e3, (time.perf_counter() - scheduled) * 1e3
 
 
-def speed() -> None:
-    def shown(times: list[float]) -> str:
-        return f"p50 {statistics.median(times):.3f} ms, p99 {sorted(times)[len(times) * 99 // 100]:.3f} ms"
+def scheduling(cases: list[tuple[int, int, int]]) -> list[list[float]]:
+    """The medians of 200 steps. The cases take turns, so that a slow spell of the machine hits all."""
+    times = {Batch(*case): list[tuple[float, float]]() for case in cases}
+    settle()
+    for _ in range(20):
+        for batch, steps in times.items():
+            steps += [batch.step() for _ in range(12)][2:]  # the first ones fetch it back into the caches
+    return [[statistics.median(part) for part in zip(*steps, strict=True)] for steps in times.values()]
 
+
+def speed() -> bool:
+    """Whether ten times the streams costs no more than the target."""
     for case in [(1000, 32_000, 1000), (100, 32_000, 1000), (1000, 3200, 1000), (1000, 32_000, 100)]:
+        times = sorted(decision(*case))
         print(
-            "routing among {} workers, {} tokens, {} more pages each:".format(*case), shown(decision(*case))
+            "routing among {} workers, {} tokens, {} more pages each:".format(*case),
+            f"p50 {statistics.median(times):.3f} ms, p99 {times[len(times) * 99 // 100]:.3f} ms",
         )
-    for case in [(256, 1000, 10_000), (2560, 1000, 10_000), (256, 10_000, 10_000), (256, 1000, 100_000)]:
-        scheduled, applied = map(shown, scheduling(*case))
+    cases = [(256, 1000, 10_000), (2560, 1000, 10_000), (256, 10_000, 10_000), (256, 1000, 100_000)]
+    medians = scheduling(cases)
+    for case, (scheduled, applied) in zip(cases, medians, strict=True):
         print(
             "{} streams of {} tokens, {} cached pages:".format(*case),
-            f"schedule {scheduled}; apply {applied}",
+            f"schedule {scheduled:.3f} ms; apply {applied:.3f} ms",
         )
+    growth = [many / few for few, many in zip(*medians[:2], strict=True)]
+    print(
+        "ten times the streams costs {:.1f} times the scheduling and {:.1f} times the applying;".format(
+            *growth
+        ),
+        f"the target is {GROWTH_TARGET} at most",
+    )
+    return max(growth) <= GROWTH_TARGET
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["speed", "balance", "policies"], help="(default: all)")
     parser.add_argument("--trace", type=Path, help="a Mooncake trace, which `policies` needs")
@@ -166,8 +192,7 @@ def main() -> None:
     if arguments.part == "policies" and not arguments.trace:
         parser.error("policies needs --trace")
     collect_seldom()
-    if arguments.part in (None, "speed"):
-        speed()
+    met = speed() if arguments.part in (None, "speed") else True
     if arguments.part in (None, "balance"):
         balance()
     if arguments.part in (None, "policies") and arguments.trace:
@@ -175,7 +200,8 @@ def main() -> None:
             policies(arguments.trace)
         except UserError as error:
             parser.error(str(error))
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

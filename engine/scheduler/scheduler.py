@@ -44,7 +44,7 @@ class Scheduler:
                 roster.pool.record(checksums)
             if scores:
                 self._tell_scores(sequence, list(scores))
-            if start < (prompt := len(sequence.job.prompt)):
+            if start < (prompt := sequence.length - len(sequence.output)):
                 roster.counters.prompt_tokens_computed += min(end, prompt) - start
             if end <= sequence.length:  # else it ran ahead past its stop token
                 roster.advance(sequence, end)

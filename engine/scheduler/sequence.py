@@ -142,12 +142,14 @@ class Sequence:
     def span(self, count: int) -> Span:
         """It shares the list of pages, which does not change while the runner reads it."""
         job, start, end = self.job, self.computed, self.computed + count
+        if start + 1 == self.length and self.state is _DECODING and self.destination is not _HANDOFF:
+            return self._stream_span(self.output[-1:], start, len(self.output))
         if end < self.length:
             kind = Kind.CHUNK
         elif self.destination is _HANDOFF:
             kind = Kind.HANDOFF
         elif self.state is _DECODING:
-            return self._stream_span(self.tokens(start, end), start, end)
+            return self._stream_span(self.tokens(start, end), start, self.generated)
         else:
             kind = Kind.FIRST
         choices = () if kind is Kind.CHUNK else range(job.choice, job.choice + self.width)
@@ -159,12 +161,12 @@ class Sequence:
 
     def span_after(self, draw: int) -> Span:
         """For the token that it is about to get, as that draw of the step under way."""
-        return self._stream_span([~draw], self.computed + 1, self.computed + 2)
+        return self._stream_span([~draw], self.computed + 1, self.generated + 1)
 
-    def _stream_span(self, tokens: list[int], start: int, end: int) -> Span:
+    def _stream_span(self, tokens: list[int], start: int, position: int) -> Span:
         # Nearly every span is of this kind, and a named tuple's constructor is most of its cost.
         job = self.job
-        draw = _new(Draw, (job.sampling, job.choice, end - len(job.prompt), job.top_scores, self.history))
+        draw = _new(Draw, (job.sampling, job.choice, position, job.top_scores, self.history))
         return _new(Span, (STREAM, tokens, start, self.pages, (draw,), None, self.copy_from))
 
     def page_name(self, index: int) -> bytes:

@@ -19,7 +19,7 @@ from kvtransfer.endpoint import decode_endpoint
 
 PAGES = 64
 PAGE_BYTES = {"SmolLM2-135M": 368_640, "Llama 3 8B": 2 << 20}
-TARGETS = {"tcp": 0.9, "shm": 0.8, "mooncake": 0.95, "nixl": 0.95}
+TARGETS = {"tcp": 0.9, "shm": 0.85, "mooncake": 0.95, "nixl": 0.95}
 Move = Callable[[], object]
 
 

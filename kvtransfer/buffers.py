@@ -1,7 +1,5 @@
 """The memory that a transport reads from and into."""
 
-import contextlib
-import ctypes
 import mmap
 import os
 import secrets
@@ -13,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kvtransfer.backend import Range
+from kvtransfer.memory_files import HUGE_PAGE, make_huge, map_file, memory_file
 
 MAX_VIEWS = 1024  # the most that one scatter or gather system call takes
 
@@ -33,19 +32,35 @@ class Buffer(Protocol):
 class HostBuffer:
     gpu: int | None = None
 
-    def __init__(self, memory: Any, descriptor: int | None = None) -> None:
+    def __init__(self, memory: Any) -> None:
         self._bytes = memoryview(memory).cast("B")
         if self._bytes.readonly:
             raise ValueError("a buffer must be writable")
         self.array: Any = np.frombuffer(self._bytes, np.uint8)
         self.address: int = self.array.ctypes.data
-        self.size, self.descriptor = len(self._bytes), descriptor
+        self.size = len(self._bytes)
 
     def outgoing(self, ranges: list[Range]) -> Iterator[list[memoryview]]:
         for first in range(0, len(ranges), MAX_VIEWS):
             yield [self._bytes[offset : offset + size] for offset, size in ranges[first : first + MAX_VIEWS]]
 
     incoming = outgoing
+
+
+class SharedBuffer(HostBuffer):
+    def __init__(self, size: int) -> None:
+        self.descriptor = memory_file(f"kvtransfer-{secrets.token_hex(16)}")
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size)
+        super().__init__(map_file(self.descriptor, writable=True))
+        self._untouched = set(range(size // HUGE_PAGE))
+
+    def prepare(self, offset: int, size: int) -> None:
+        """Before a write. One huge page costs a quarter of the faults that it spares, and copies faster."""
+        for number in range(offset // HUGE_PAGE, -(-(offset + size) // HUGE_PAGE)):
+            if number in self._untouched:
+                self._untouched.discard(number)
+                make_huge(self.address + number * HUGE_PAGE)
 
 
 def wrap(memory: Any) -> Buffer:
@@ -57,28 +72,10 @@ def wrap(memory: Any) -> Buffer:
     return DeviceBuffer(memory) if memory.is_cuda else HostBuffer(bytes_of(memory).numpy())
 
 
-def memory_file(name: str) -> int:
-    """A descriptor. It asks libc, since conda's Python is built without `os.memfd_create`."""
-    close_on_exec = 1
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
-
-
 def shared_buffer(size: int) -> Buffer:
     """`size` zero bytes of host memory that the shm backend can serve. They cost nothing until touched.
 
     It is a file in memory that has no name anywhere. So it ends with its last user, however that ends, and
     the size of /dev/shm does not limit it.
     """
-    if sys.platform != "linux":
-        return HostBuffer(mmap.mmap(-1, size))
-    descriptor = memory_file(f"kvtransfer-{secrets.token_hex(16)}")
-    os.ftruncate(descriptor, size)
-    memory = mmap.mmap(descriptor, size)
-    with contextlib.suppress(AttributeError, OSError):  # some of conda's builds lack this name too
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    buffer = HostBuffer(memory, descriptor)
-    weakref.finalize(buffer, os.close, descriptor)
-    return buffer
+    return SharedBuffer(size) if sys.platform == "linux" else HostBuffer(mmap.mmap(-1, size))

@@ -151,7 +151,7 @@ def _load(probe: Probe, folder: Path) -> Loaded:
         deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
     )
     fingerprint, arithmetic = Fingerprint(kv, text.fingerprint()), f"{kernels.name} on {hardware}"
-    runner = Runner(model, pool, graphs)
+    runner = Runner(model, pool, graphs, buffer)
     return Loaded(runner, buffer, chunk, layout, context, fingerprint, text, arithmetic, dropped)
 
 

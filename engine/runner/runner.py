@@ -17,6 +17,7 @@ from engine.runner.tapes import Tapes
 from engine.sampling.sampler import Drawn, choose, costliest_draw, score
 from engine.scheduler.step import HANDOFF, Kind, Result, Scoring, Span
 from kvtransfer import Buffer, shared_buffer, wrap
+from kvtransfer.buffers import SharedBuffer
 from kvtransfer.device_buffer import device_memory
 
 ROWS_AT_ONCE = 128  # of logits, where a prompt is scored
@@ -44,8 +45,11 @@ def view_pool(buffer: Buffer, layout: KVLayout, dtype: torch.dtype) -> Tensor:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pool: Tensor, graphs: Graphs | Tapes | None = None) -> None:
+    def __init__(
+        self, model: Decoder, pool: Tensor, graphs: Graphs | Tapes | None = None, buffer: Buffer | None = None
+    ) -> None:
         self.model, self.pool, self._graphs = model, pool, graphs
+        self._shared = buffer if isinstance(buffer, SharedBuffer) else None  # the pool's
         self._page_size = pool.shape[4]
         self._begun: Forward | None = None
         self._drawn: Drawn | None = None  # the last step's tokens
@@ -97,6 +101,8 @@ class Runner:
     def _compute(self, spans: list[Span], drawn: Drawn | None) -> tuple[Tensor, dict[int, list[Drawn]]]:
         # First, so that the model's last sum across ranks also says that all have finished with the pool.
         for span in spans:
+            if self._shared:
+                self._prepare_new_pages(self._shared, span)
             if span.copy_from is not None:
                 self.pool[span.pages[span.start // self._page_size]] = self.pool[span.copy_from]
             if span.kind is HANDOFF and (used := span.end % self._page_size):
@@ -127,6 +133,11 @@ class Runner:
         if not rows:
             return hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32), scored
         return self.model.logits(hidden), scored
+
+    def _prepare_new_pages(self, buffer: SharedBuffer, span: Span) -> None:
+        for page in span.pages[-(-span.start // self._page_size) : -(-span.end // self._page_size)]:
+            size = buffer.size // len(self.pool)
+            buffer.prepare(page * size, size)
 
     def _fill_in(self, tokens: Tensor, drawn: Drawn | None) -> None:
         """Only the first rank has drawn. The others add nothing to its tokens."""

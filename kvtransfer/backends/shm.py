@@ -1,20 +1,26 @@
 """For peers on one host: shared memory on a CPU, and CUDA IPC on a GPU.
 
-The reader's own thread copies, so the source need not even be running, and a read's end is never in doubt.
+The reader's own threads copy, so the source need not even be running, and a read's end is never in doubt.
 A source is known by a file that it keeps open, which a peer finds under /proc for as long as it lives.
 """
 
 import contextlib
 import ctypes
-import mmap
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
 
 from kvtransfer import cuda, hardware
 from kvtransfer.backend import Options, Piece, TransferError, Unavailable
-from kvtransfer.buffers import Buffer, HostBuffer, memory_file
+from kvtransfer.backends.polling import subdivide
+from kvtransfer.buffers import Buffer, SharedBuffer
+from kvtransfer.memory_files import map_file, memory_file
+
+SLICE_BYTES = 2 << 20
+WORTH_A_HELPER = 4 << 20  # bytes. One core cannot keep the memory busy, but a second takes time to wake
 
 
 class Address(msgspec.Struct):
@@ -45,7 +51,7 @@ class ShmBackend:
                     "backend:cudaMallocAsync out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF."
                 ) from None
             self._descriptor = memory_file(f"kvtransfer-{options.instance}")
-        elif isinstance(buffer, HostBuffer) and buffer.descriptor is not None:
+        elif isinstance(buffer, SharedBuffer):
             self.path, self.network = Mapping.path, f"host {neighbourhood}"
             self._descriptor = os.dup(buffer.descriptor)
         else:
@@ -56,7 +62,7 @@ class ShmBackend:
     def connect(self, address: bytes) -> "Mapping | CudaMapping":
         peer, buffer = msgspec.msgpack.decode(address, type=Address), self._buffer
         peer.check()
-        return Mapping(peer, buffer) if buffer.gpu is None else CudaMapping(peer, buffer)
+        return Mapping(peer, buffer) if isinstance(buffer, SharedBuffer) else CudaMapping(peer, buffer)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -65,23 +71,36 @@ class ShmBackend:
 class Mapping:
     path = "shm"
 
-    def __init__(self, peer: Address, buffer: Buffer) -> None:
+    def __init__(self, peer: Address, buffer: SharedBuffer) -> None:
         self._peer, self._buffer = peer, buffer
         try:
             with open(peer.file, "rb") as file:
                 peer.check(f"/proc/self/fd/{file.fileno()}")
-                self._theirs = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+                self._theirs = np.frombuffer(map_file(file.fileno(), writable=False), np.uint8)
         except OSError as error:
             raise TransferError(f"cannot map the peer's memory: {error.strerror}") from None
+        self._helper = ThreadPoolExecutor(1, "kv-copy")
 
     def read(self, pieces: list[Piece]) -> None:
-        ours, theirs = self._buffer.address, self._theirs.ctypes.data
-        for remote, local, size in pieces:
-            ctypes.memmove(ours + local, theirs + remote, size)
+        for _, local, size in pieces:
+            self._buffer.prepare(local, size)
+        # Each thread takes the next slice, so a helper that finds no free core holds nothing up.
+        slices = iter(list(subdivide(pieces, SLICE_BYTES)))
+        is_large = sum(piece.size for piece in pieces) >= WORTH_A_HELPER
+        helping = self._helper.submit(self._copy, slices) if is_large else None
+        self._copy(slices)
+        if helping and not helping.cancel():
+            helping.result()
         self._peer.check()  # the mapping outlives its owner
 
     def close(self) -> None:
+        self._helper.shutdown()
         del self._theirs
+
+    def _copy(self, slices: Iterator[Piece]) -> None:
+        ours, theirs = self._buffer.address, self._theirs.ctypes.data
+        for remote, local, size in slices:
+            ctypes.memmove(ours + local, theirs + remote, size)
 
 
 class CudaMapping:

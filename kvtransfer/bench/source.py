@@ -11,6 +11,7 @@ import msgspec
 from kvtransfer import TransferError
 from kvtransfer.bench import session
 from kvtransfer.bench.session import Blast, Channel, Cpu, Open, Opened, Refused, Side
+from kvtransfer.buffers import SharedBuffer
 
 
 def serve(connection: socket.socket, side: Side) -> None:
@@ -23,6 +24,8 @@ def serve(connection: socket.socket, side: Side) -> None:
         session.check_room(2 * request.size)
         buffer = side.allocate(request.size, request.backend)
         contents = session.pattern(request.size, request.seed)
+        if isinstance(buffer, SharedBuffer):
+            buffer.prepare(0, request.size)  # as a worker's steps do
         session.overwrite(buffer, request.size, session.on_device_of(buffer, contents))
         transport = side.transport(buffer, request.backend, channel)
     except TransferError as error:

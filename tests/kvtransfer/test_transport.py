@@ -14,6 +14,7 @@ import pytest
 
 from kvtransfer import Piece, TransferError, Transport, Unavailable, pieces, registry, shared_buffer, wrap
 from kvtransfer.backends import shm
+from kvtransfer.memory_files import HUGE_PAGE
 from tests.support.processes import require_backend
 from tests.support.source import Source
 from tests.support.sysfs import SWITCH_A, add_card
@@ -176,6 +177,16 @@ def test_shm_works_in_a_python_that_lacks_memfd_create_and_huge_pages(monkeypatc
         reader.read(source.endpoint, FIRST).result(30)
     assert os.pread(ours.descriptor, 8, 0) == b"8 bytes!"
     assert not os.get_inheritable(ours.descriptor)
+
+
+def test_a_read_prepares_only_the_huge_pages_that_it_lands_in_and_keeps_their_other_bytes():
+    theirs, ours = shared_buffer(8), shared_buffer(64 * HUGE_PAGE)
+    theirs.array[:], ours.array[5 * HUGE_PAGE + 100] = 7, 9
+    with Transport(theirs, "shm") as source, Transport(ours, "shm") as reader:
+        reader.read(source.endpoint, [Piece(0, 6 * HUGE_PAGE - 4, 8)]).result(30)
+    assert ours.address % HUGE_PAGE == 0
+    assert os.fstat(ours.descriptor).st_blocks * 512 <= 2 * HUGE_PAGE
+    assert ours.array[5 * HUGE_PAGE : 7 * HUGE_PAGE].sum() == 9 + 8 * 7
 
 
 def test_a_tiny_dev_shm_does_not_limit_a_shared_buffer():

@@ -14,6 +14,7 @@ from engine.kernels.memory import upload
 from engine.parallel.shard import Shard
 
 MODULUS = 1 << 64
+FEWEST_PAGES = 8  # that are worth a thread of their own
 
 
 def own_part(kernels: Kernels[Any], pool: Tensor, pages: list[int], shard: Shard, kv_heads: int) -> Tensor:
@@ -38,14 +39,19 @@ def join(parts: list[list[int]], kv_heads: int) -> list[list[int]]:
 
 
 class Checker:
-    """It has a thread of its own, and on a GPU a stream, so that a check never waits behind a step."""
+    """It has threads of its own, and on a GPU a stream, so that a check never waits behind a step."""
 
     def __init__(self, kernels: Kernels[Any], pool: Tensor, shard: Shard, kv_heads: int) -> None:
         self._kernels, self._pool, self._shard, self._kv_heads = kernels, pool, shard, kv_heads
-        self._thread = ThreadPoolExecutor(1, "checksum", self._prepare)
+        self._lanes = 1 if pool.is_cuda else 2  # the core that has just ended the prompt is likely to be free
+        self._threads = ThreadPoolExecutor(self._lanes, "checksum", self._prepare)
 
     async def parts(self, pages: list[int]) -> list[int]:
-        return await asyncio.wrap_future(self._thread.submit(self._parts, pages))
+        share = max(FEWEST_PAGES, -(-len(pages) // self._lanes))
+        checks = [
+            self._threads.submit(self._parts, pages[at : at + share]) for at in range(0, len(pages), share)
+        ]
+        return [part for check in checks for part in await asyncio.wrap_future(check)]
 
     def _prepare(self) -> None:
         if self._pool.is_cuda:

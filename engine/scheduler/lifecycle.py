@@ -65,9 +65,9 @@ class Lifecycle:
 
     def hand_off(self, sequence: Sequence, samples: Samples, now: float) -> list[Token]:
         # Even if the answer is over: to find the hold gone would look to the receiver like a failure.
+        self.offer(sequence, now, [sample.token for sample in samples])  # first, since decode waits for it
         self.roster.enter(sequence, State.HELD)
         self.publish_cache()
-        self.offer(sequence, now, [sample.token for sample in samples])
         return self.tokens_of(sequence, samples)
 
     # The end

@@ -13,6 +13,7 @@ from common.messages import RoleName
 from common.settings import WorkerSettings
 from common.tasks import Background, StopSignals, race
 from common.telemetry.metrics import Metrics
+from common.telemetry.timeline import write_timeline
 from engine.models.checkpoint.download import download_config
 from engine.parallel.group import Meeting
 from engine.parallel.shard import Shard
@@ -111,6 +112,7 @@ class Follower:
 
     async def _step(self, step: RankStep) -> None:
         await asyncio.wrap_future(self._step_thread.submit(self._runner.forward, step.unpack()))
+        write_timeline()
 
     async def _read(self, link: Link, read: RankRead) -> None:
         link.send(await self._mover.read(read))

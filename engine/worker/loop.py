@@ -23,7 +23,7 @@ from common.links import Listener
 from common.messages import Status
 from common.settings import WorkerSettings
 from common.tasks import Background, race
-from common.telemetry.timeline import trace
+from common.telemetry.timeline import trace, write_timeline
 from engine.runner.runner import Runner
 from engine.scheduler.actions import Abort, Action, Compile, Disconnect, Entered, Retire, Tell
 from engine.scheduler.core import TICK_S, Core, Incoming
@@ -80,6 +80,7 @@ class Shell:
                 self._stopped = True
                 self._lock.notify()
                 self._control.close()  # load balancers see this at once, and send the work elsewhere
+            write_timeline()
 
     async def drain(self) -> None:
         with self._event():
@@ -169,6 +170,7 @@ class Shell:
             await asyncio.sleep(TICK_S)
             with self._event():
                 self._core.tick(monotonic())
+            write_timeline()
 
     def _receive(self, link: bytes, message: Incoming) -> None:
         with self._event():

@@ -2,8 +2,11 @@
 
 import asyncio
 import threading
+from concurrent.futures import Future
+from time import monotonic
 
 from common.settings import WorkerSettings
+from common.telemetry.timeline import trace
 from engine.cache.layout import HeadRun
 from engine.kernels.choose import choose_kernels
 from engine.parallel.shard import Shard, divides_kv
@@ -24,7 +27,7 @@ class Mover:
         self._holds = [0] * len(loaded.runner.pool)  # how many offer each page
         self._changed = threading.Condition()
         model, pool = loaded.runner.model, loaded.runner.pool
-        # On one thread: a second team of them would take the cores from the steps.
+        # Without a team of threads, which would take the cores from the steps.
         kernels = choose_kernels(model.kernels.name, pool.device, model.dtype, threads=1)
         self._checker = Checker(kernels, pool, shard, loaded.layout.kv_heads)
         self.kv_heads = loaded.layout.kv_heads
@@ -35,9 +38,8 @@ class Mover:
         size = len(read.endpoints)
         if not divides_kv(self._layout.kv_heads, size):
             return RankReadEnded(read.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
-        reads = await asyncio.gather(
-            *(self._read_heads(read, run) for run in self._layout.head_runs(self._shard, size))
-        )
+        copies = [(run, self._copy_heads(read, run)) for run in self._layout.head_runs(self._shard, size)]
+        reads = [await self._carried(read, run, copy) for run, copy in copies]
         failed = any(each.error for each in reads)
         return RankReadEnded(read.id, reads, [] if failed else await self._checker.parts(read.local))
 
@@ -52,7 +54,7 @@ class Mover:
             for endpoint in notice.endpoints:
                 act(endpoint)
 
-    async def _read_heads(self, read: RankRead, run: HeadRun) -> Carried:
+    def _copy_heads(self, read: RankRead, run: HeadRun) -> Future[None]:
         theirs, ours = self._layout.per_rank(len(read.endpoints)).page_bytes, self._page_bytes
         if theirs == ours:
             wanted = pieces(read.remote, read.local, ours)
@@ -61,9 +63,14 @@ class Mover:
             wanted = [
                 Piece(far * theirs + run.remote, near * ours + run.local, run.size) for far, near in pages
             ]
+        started, copy = monotonic(), self.transport.read(read.endpoints[run.rank], wanted)
+        copy.add_done_callback(lambda _: trace("copy", started, pieces=len(wanted)))
+        return copy
+
+    async def _carried(self, read: RankRead, run: HeadRun, copy: Future[None]) -> Carried:
         endpoint, failure = read.endpoints[run.rank], None
         try:
-            await asyncio.wrap_future(self.transport.read(endpoint, wanted))
+            await asyncio.wrap_future(copy)
         except TransferError as error:
             failure = str(error)
         return Carried(self.transport.path(endpoint), run.size * len(read.local), failure)

@@ -49,7 +49,8 @@ class SourceLinks:
     async def read(self, read: Read) -> tuple[list[Carried], list[list[int]] | str]:
         """Returns once the read has ended on every rank, with an error or the checksums of what landed."""
         order = RankRead(read.id, self._sources[read.source].endpoints, read.remote, read.local)
-        theirs, ours = await asyncio.gather(self._followers.read(order), self._mover.read(order))
+        following = asyncio.create_task(self._followers.read(order))
+        ours, theirs = await self._mover.read(order), await following
         reads = [each for rank in (ours, *theirs) for each in rank.reads]
         if error := next((each.error for each in reads if each.error), None):
             return reads, error

@@ -17,6 +17,7 @@ KV_TOKENS = CONTEXT * CLIENTS
 NO_FLASH, COMPILED, SPARE_CORE = "no flash attention", "compiled", "a core left to its front end"
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_AOT_COMPILE": "0",  # on a CPU it fails to load what it saved, and so compiles at every start
     "VLLM_HOST_IP": LOOPBACK,
     "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -130,6 +131,7 @@ def _vllm(bench: Bench, setup: Setup, cores: list[int], *flags: object) -> Progr
     environment = {
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
         "VLLM_CACHE_ROOT": str(programs.parent / "cache"),
+        "TORCHINDUCTOR_CACHE_DIR": str(programs.parent / "cache/inductor"),
         "LD_PRELOAD": ":".join(install.vllm_preloads(bench.cache)),
     }
     return _listening(words, VLLM_ENVIRONMENT | environment)

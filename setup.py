@@ -33,6 +33,7 @@ setup(
                 "-g0",
                 "-fvisibility=hidden",
                 "-fno-strict-aliasing",
+                "-fno-wrapv",  # with Python's own -fwrapv, GCC 12 makes an inner loop that is a third slower
                 "-pthread",
                 *flags,
             ],

@@ -32,7 +32,8 @@ static void amx_multiply(const Tile *t) {
 #define STORE(sums, weights) if (16 * sums < PANEL) _tile_stored(sums, t->out + 16 * sums, 4 * t->out_stride);
     COLUMNS(ZERO)
     for (i64 step = 0; step < t->steps; step += 16) {
-        for (i64 at = 0; at < 16 * t->ahead_bytes; at += 64) __builtin_prefetch(t->ahead + step * t->ahead_bytes + at, 0, 2);
+        for (i64 at = step * t->advance; at < (step + 16) * t->advance; at += MAX(64, t->advance))
+            UNROLL for (int stream = 0; stream < PANEL_VECS; stream++) __builtin_prefetch(t->ahead + stream * t->gap + at, 0, 2);
         _tile_loadd(4, t->rows + 4 * step, t->row_bytes);
         COLUMNS(ADD)
     }

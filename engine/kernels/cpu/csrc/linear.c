@@ -4,7 +4,8 @@
 #include "amx.h"
 #include "kernels.h"
 
-#define STREAM_AHEAD 4096       // how far one lone tile prefetches in front of its own reads
+#define MOST_AHEAD (160 << 10)  // a larger panel might leave the cache again before its turn
+#define STREAM_AHEAD 4096        // so a row or two prefetch only this far in front of their own reads
 #define BLOCK_BYTES (384 << 10)  // of rows that meet every panel in turn, and so must stay in the L2 cache
 #define LEAST_BLOCK_ROWS 48     // with fewer, reading the weight again for each block would cost more
 
@@ -59,13 +60,16 @@ static int multiply_block(const void *any, i64 item) {
     const i64 index = block.matrix * job.panels + p, tiles = CEIL_DIV(block.rows, amx ? AMX_ROWS : TILE_ROWS);
     if (amx) amx_begin();
     const char *panel = a->panels + index * steps * step;
+    // A panel's tiles fetch the next panel between them, so memory and arithmetic overlap.
+    const char *next = expected_after(item) ?: panel + steps * step;
+    const i64 quarter = steps * step / PANEL_VECS;
     for (i64 tile = 0; tile < tiles; tile++) {
         const i64 done = tile * block.rows / tiles, rows = (tile + 1) * block.rows / tiles - done;
-        // A panel's tiles fetch the next panel between them, so memory and arithmetic overlap.
-        const i64 share = CEIL_DIV(step, tiles), ahead = tiles == 1 ? STREAM_AHEAD : steps * (step + tile * share);
         float sums[AMX_ROWS][PANEL] __attribute__((aligned(64)));
-        const Tile t = {.rows = x + (block.first + done) * row_bytes, .row_bytes = row_bytes, .panel = panel,
-                        .steps = steps, .out = sums[0], .out_stride = PANEL, .ahead = panel + ahead, .ahead_bytes = share};
+        Tile t = {.rows = x + (block.first + done) * row_bytes, .row_bytes = row_bytes, .panel = panel, .steps = steps,
+                  .out = sums[0], .out_stride = PANEL,
+                  .ahead = next + tile * quarter / tiles, .advance = CEIL_DIV(step, PANEL_VECS * tiles), .gap = quarter};
+        if (block.rows <= 2 && steps * step > MOST_AHEAD) t.ahead = panel + STREAM_AHEAD, t.advance = step, t.gap = step / PANEL_VECS;
         if (amx) amx_multiply(&t);
         else multiply(&t, rows, a->format);
         for (i64 r = 0; r < rows; r++) {

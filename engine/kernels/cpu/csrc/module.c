@@ -47,8 +47,8 @@ static int play(const Call *call, const Call *end) {
     for (const Call *next = call; call < end && !failed; call++) {
         while (next < end && (next <= call || next->number != number_of_linear)) next++;
         const Linear *product = next < end && next->linear.matrices == 1 ? &next->linear : NULL;
-        if (product) expect(product->panels, CEIL_DIV(product->outputs, PANEL) * panel_bytes(product->format, product->inputs));
-        else expect(NULL, 0);
+        if (product) expect(product->panels, CEIL_DIV(product->outputs, PANEL), panel_bytes(product->format, product->inputs));
+        else expect(NULL, 0, 0);
 #define CASE(kernel, Arguments) case number_of_##kernel: failed = kernel(&call->kernel); break;
         switch (call->number) { KERNELS(CASE) }
     }

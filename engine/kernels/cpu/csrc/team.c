@@ -29,7 +29,7 @@ typedef struct {
 static struct {
     _Alignas(64) Work work;  // a thread reads these two only once it holds an item, when they cannot change
     const void *job;
-    _Atomic i64 jobs, threads, expected_bytes;
+    _Atomic i64 jobs, threads, expected_count, expected_item_bytes;
     const char *_Atomic expected;
     _Alignas(64) _Atomic i64 done, failed;
     _Alignas(64) atomic_bool awake[MOST_SEATS];
@@ -77,20 +77,31 @@ void *scratch(i64 bytes) {
     return memory;
 }
 
-void expect(const char *memory, i64 bytes) {
-    atomic_store_explicit(&team.expected_bytes, bytes, memory_order_relaxed);
+void expect(const char *memory, i64 count, i64 item_bytes) {
+    atomic_store_explicit(&team.expected_count, count, memory_order_relaxed);
+    atomic_store_explicit(&team.expected_item_bytes, item_bytes, memory_order_relaxed);
     atomic_store_explicit(&team.expected, memory, memory_order_relaxed);
 }
 
+static const char *expected_run(i64 seat) {
+    const char *memory = team.expected;
+    return memory ? memory + seat * team.expected_count / team.threads * team.expected_item_bytes : NULL;
+}
+
+static _Thread_local struct {
+    i64 seat, last;
+} run_in_hand = {0, -1};
+
+const char *expected_after(i64 item) { return item == run_in_hand.last ? expected_run(run_in_hand.seat) : NULL; }
+
 // One turn of a waiting loop. Memory would stand idle meanwhile, so it fetches the start of this seat's next run.
 static void bide(i64 seat) {
-    static _Thread_local const char *memory;
+    static _Thread_local const char *run;
     static _Thread_local i64 fetched;
-    const char *expected = team.expected;
-    if (memory != expected) memory = expected, fetched = 0;
-    if (!memory || fetched >= EXPECTED_BYTES) return PAUSE();
-    const char *from = memory + team.expected_bytes / team.threads * seat + fetched;
-    for (int line = 0; line < 8; line++, fetched += 64) __builtin_prefetch(from + 64 * line, 0, 2);
+    const char *expected = expected_run(seat);
+    if (run != expected) run = expected, fetched = 0;
+    if (!run || fetched >= EXPECTED_BYTES) return PAUSE();
+    for (int line = 0; line < 8; line++, fetched += 64) __builtin_prefetch(run + fetched, 0, 2);
 }
 
 static void call_helpers(i64 seats) {
@@ -114,10 +125,12 @@ static int take_items(i64 seat) {
             if (!seat) call_helpers(seats);
             items = atomic_fetch_add(run, 1);
             if ((uint32_t)items >= items >> 32) break;
+            run_in_hand.seat = seat, run_in_hand.last = seats == threads || turn == threads - 1 ? (i64)(items >> 32) - 1 : -1;
             if (team.work(team.job, (uint32_t)items)) team.failed = 1;
             done++;
         }
     }
+    run_in_hand.last = -1;
     if (done) team.done += done;
     return seat < seats;
 }

@@ -12,8 +12,11 @@ int spread(i64 threads, i64 count, Work work, const void *job);
 // This thread's working memory, aligned to a cache line and good until it asks again. NULL if there is none.
 void *scratch(i64 bytes);
 
-// Names the memory that the next kernel will stream through, for waiting threads to prefetch.
-void expect(const char *memory, i64 bytes);
+// Names the memory that the next product will stream through, as `count` items of so many bytes, or none.
+void expect(const char *memory, i64 count, i64 item_bytes);
+
+// For the last item of a thread's run, where its run of that memory begins. Otherwise NULL.
+const char *expected_after(i64 item);
 
 // One worker's line on the board that a machine's workers share. See common/host/board.py.
 typedef struct {

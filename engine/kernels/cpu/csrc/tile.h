@@ -26,8 +26,10 @@ typedef struct {
     float *out;  // [row][out_stride]
     i64 out_stride;
     const vec *keep;    // for each row, a factor on what `out` holds; NULL to start from zero
-    const char *ahead;  // memory to prefetch, `ahead_bytes` of it for each step
-    i64 ahead_bytes;
+    // It prefetches PANEL_VECS streams, which memory delivers faster than one. They begin at `ahead`, `gap`
+    // apart, and each step moves them on by `advance`.
+    const char *ahead;
+    i64 advance, gap;
 } Tile;
 
 INLINE void multiply_columns(const Tile *t, const int rows, const int first, const int vecs, const int format) {
@@ -35,15 +37,14 @@ INLINE void multiply_columns(const Tile *t, const int rows, const int first, con
     vec sums[TILE_ROWS][PANEL_VECS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vecs; v++)
         sums[r][v] = t->keep ? t->keep[r] * ((vec *)(t->out + r * t->out_stride))[first + v] : splat(0);
-    const char *ahead = t->ahead;
-    // Tall tiles mostly share a panel, and its prefetching. One that is alone must ask for every line.
-    const int lines = CEIL_DIV(step_bytes(format), 64), shared = rows > 3 ? CEIL_DIV(lines, 2) : lines;
-    const int alone = t->ahead_bytes > 64 * shared;
-    for (i64 step = 0; step < t->steps; step++, ahead += t->ahead_bytes) {
+    const Tile tile = *t;
+    t = &tile;
+    const i64 gap = t->gap, advance = t->advance;
+    const char *ahead = t->ahead + first * gap;
+    for (i64 step = 0; step < t->steps; step++, ahead += advance) {
         const words *column = (const words *)t->panel + step * PANEL_VECS + first;
         const bytes *small = (const bytes *)t->panel + step * PANEL_VECS + first;
-        UNROLL for (int line = 0; line < lines; line++)
-            if (line < shared || alone) __builtin_prefetch(ahead + 64 * line, 0, 2);
+        UNROLL for (int stream = 0; stream < vecs; stream++) __builtin_prefetch(ahead + stream * gap, 0, 2);
 #if BF16_DOT
         if (bf16) {
             UNROLL for (int r = 0; r < rows; r++) {

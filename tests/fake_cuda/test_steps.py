@@ -49,7 +49,7 @@ def test_sampling_makes_few_launches_and_no_noise_on_the_host(record, step):
 
 
 @pytest.mark.cases("deepseek-v3-tp8-h100")
-@pytest.mark.parametrize("step", ["one stream", "64 streams"])
+@pytest.mark.parametrize("step", ["one stream", "64 streams", "256 streams with top_p and scores"])
 def test_a_deepseek_layer_makes_at_most_20_launches(record, step):
     """From where one layer of experts begins its attention to where the next does, collectives included."""
     graph = next(each.recorded for each in record.steps[step][0] if each.did is Did.REPLAY)

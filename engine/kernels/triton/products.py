@@ -19,6 +19,7 @@ from engine.kernels.triton.tiles import Tile, tiles_for
 ROW_BLOCK = 1024
 ROUNDING_BLOCK = 8192
 FEW_ROWS = 64  # for each matrix. Up to here a GEMM mostly waits for memory, and ours may beat a library's
+BRIEF = 1 << 32  # multiplications, which last little longer than a launch to round their inputs would
 
 
 class Sorted(NamedTuple):
@@ -42,6 +43,8 @@ class Products(TorchKernels):
     def linear(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
         rows = row_bucket(len(x))
         ways, few = self._tiles(rows, x, weight), rows <= FEW_ROWS
+        if not few and weight.rounds_inputs and weight.input_group and rows * weight.values.numel() <= BRIEF:
+            ways, few = dict(list(self._tiles(FEW_ROWS, x, weight).items())[:1]) | ways, True
         if not self._deterministic and libraries.has_cublas(x, weight, out_dtype):
             ours = dict(list(ways.items())[:1])
             ways = {"cuBLAS": None, **(ours if few or weight.values.dim() > 2 else {})}

@@ -178,7 +178,10 @@ INLINE void attend(const Attention *a, const Task *task, const Scratch *s, const
     memset(s->out, 0, rows * padded * sizeof(float));
 
     const char *blocks[2][PANEL];
-    find_block(a, task, begin, end, blocks[begin / PANEL % 2]);
+    const char **oldest = blocks[begin / PANEL % 2];
+    find_block(a, task, begin, end, oldest);
+    for (i64 plane = 0; plane < a->planes; plane++)
+        for (i64 i = 0; i < PANEL; i++) prefetch(oldest[i] + plane * a->page_size * cached_bytes(a), cached_bytes(a));
     for (i64 first = begin; first < end; first += PANEL) {
         const i64 count = MIN(PANEL, end - first);
         const char **block = blocks[first / PANEL % 2], **next = block;

@@ -48,13 +48,19 @@ static int copy_row(const void *any, i64 r) {
     return 0;
 }
 
+INLINE void store_row(char *to, const float *sums, const float *scales, i64 columns, int bf16) {
+    UNROLL for (int i = 0; i < PANEL; i += LANES) {
+        const vec sum = *(const vec *)(sums + i);
+        store(to, i, columns, bf16, scales ? sum * *(const vec *)(scales + i) : sum);
+    }
+}
+
 // One block of rows times one panel.
 static int multiply_block(const void *any, i64 item) {
     const Job job = *(const Job *)any;
     const Linear *a = &job.a;
     const Block block = job.blocks[item / job.panels];
-    const i64 p = item % job.panels, row_bytes = job.row_bytes, *order = job.order;
-    const char *x = job.x;
+    const i64 p = item % job.panels, row_bytes = job.row_bytes;
     const i64 steps = a->inputs >> (a->format == BF16), step = step_bytes(a->format);
     const int amx = amx_takes(a->format, a->inputs);
     const i64 index = block.matrix * job.panels + p, tiles = CEIL_DIV(block.rows, amx ? AMX_ROWS : TILE_ROWS);
@@ -62,23 +68,26 @@ static int multiply_block(const void *any, i64 item) {
     const char *panel = a->panels + index * steps * step;
     // A panel's tiles fetch the next panel between them, so memory and arithmetic overlap.
     const char *next = expected_after(item) ?: panel + steps * step;
-    const i64 quarter = steps * step / PANEL_VECS;
+    float sums[AMX_ROWS][PANEL] __attribute__((aligned(64)));
+    Tile t = {.rows = job.x + block.first * row_bytes, .row_bytes = row_bytes, .panel = panel, .steps = steps,
+              .out = sums[0], .out_stride = PANEL,
+              .ahead = next, .advance = CEIL_DIV(step, PANEL_VECS * tiles), .gap = steps * step / PANEL_VECS};
+    if (block.rows <= 2 && steps * step > MOST_AHEAD) t.ahead = panel + STREAM_AHEAD, t.advance = step, t.gap = step / PANEL_VECS;
+    const i64 least = block.rows / tiles, taller = block.rows % tiles, share = t.gap / tiles;
+    const i64 columns = MIN(PANEL, a->outputs - p * PANEL), size = item_size(a->out_bf16), *order = job.order + block.first;
+    const float *scales = a->scales ? a->scales + index * PANEL : NULL;
+    char *out = a->out + p * PANEL * size;
     for (i64 tile = 0; tile < tiles; tile++) {
-        const i64 done = tile * block.rows / tiles, rows = (tile + 1) * block.rows / tiles - done;
-        float sums[AMX_ROWS][PANEL] __attribute__((aligned(64)));
-        Tile t = {.rows = x + (block.first + done) * row_bytes, .row_bytes = row_bytes, .panel = panel, .steps = steps,
-                  .out = sums[0], .out_stride = PANEL,
-                  .ahead = next + tile * quarter / tiles, .advance = CEIL_DIV(step, PANEL_VECS * tiles), .gap = quarter};
-        if (block.rows <= 2 && steps * step > MOST_AHEAD) t.ahead = panel + STREAM_AHEAD, t.advance = step, t.gap = step / PANEL_VECS;
+        const i64 rows = least + (tile < taller);
+        for (i64 r = 0; r < rows; r++) __builtin_prefetch(out + order[r] * a->outputs * size, 1);
         if (amx) amx_multiply(&t);
         else multiply(&t, rows, a->format);
         for (i64 r = 0; r < rows; r++) {
-            char *out = a->out + order[block.first + done + r] * a->outputs * item_size(a->out_bf16);
-            for (int i = 0; i < PANEL; i += LANES) {
-                const vec scale = a->scales ? *(const vec *)(a->scales + index * PANEL + i) : splat(1);
-                store(out, p * PANEL + i, a->outputs, a->out_bf16, *(vec *)&sums[r][i] * scale);
-            }
+            char *to = out + order[r] * a->outputs * size;
+            if (a->out_bf16 && columns == PANEL && !scales) store_row(to, sums[r], NULL, PANEL, 1);  // the usual case
+            else store_row(to, sums[r], scales, columns, a->out_bf16);
         }
+        order += rows, t.rows += rows * row_bytes, t.ahead += share;
     }
     return 0;
 }

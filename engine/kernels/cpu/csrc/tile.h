@@ -32,6 +32,27 @@ typedef struct {
     i64 advance, gap;
 } Tile;
 
+#if LANES == 8
+// One step of six rows times two vectors of bfloat16. That needs all 16 registers, and a compiler that is left
+// to assign them spills a sum on the slightest change, which costs a third of the speed.
+#define ROW(at, left, right) \
+    "vbroadcastss " at ", %%ymm15; vfmadd231ps %%ymm13, %%ymm15, %" #left "; vfmadd231ps %%ymm14, %%ymm15, %" #right ";"
+#define SIX_ROWS(half)                                                                                    \
+    ROW(half "(%[top])", 0, 1) ROW(half "(%[top],%[apart])", 2, 3) ROW(half "(%[top],%[apart],2)", 4, 5) \
+    ROW(half "(%[low])", 6, 7) ROW(half "(%[low],%[apart])", 8, 9) ROW(half "(%[low],%[apart],2)", 10, 11)
+#define SUMS(r) "+x"(sums[r][0]), "+x"(sums[r][1])
+
+INLINE void tallest_step(vec sums[TILE_ROWS][PANEL_VECS], const words *column, const char *top, i64 apart) {
+    __asm__("vmovdqu (%[column]), %%ymm13; vmovdqu 32(%[column]), %%ymm14;"
+            "vpslld $16, %%ymm13, %%ymm13; vpslld $16, %%ymm14, %%ymm14;" SIX_ROWS("0")
+            "vpand (%[column]), %[high], %%ymm13; vpand 32(%[column]), %[high], %%ymm14;" SIX_ROWS("4")
+            : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5)
+            : [column] "r"(column), [top] "r"(top), [low] "r"(top + 3 * apart), [apart] "r"(apart),
+              [high] "x"((words){0} + 0xffff0000)
+            : "xmm13", "xmm14", "xmm15", "memory");
+}
+#endif
+
 INLINE void multiply_columns(const Tile *t, const int rows, const int first, const int vecs, const int format) {
     const int bf16 = format == BF16;
     vec sums[TILE_ROWS][PANEL_VECS];
@@ -52,6 +73,11 @@ INLINE void multiply_columns(const Tile *t, const int rows, const int first, con
                 UNROLL for (int v = 0; v < vecs; v++)
                     sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, (__m512bh)column[v]);
             }
+            continue;
+        }
+#elif LANES == 8
+        if (bf16 && rows == TILE_ROWS) {
+            tallest_step(sums, column, t->rows + 8 * step, t->row_bytes);
             continue;
         }
 #endif

@@ -144,8 +144,12 @@ INLINE halves narrow(vec x) {
 #if BF16_DOT
     return (halves)_mm512_cvtneps_pbh(x);
 #else
-    words bits = (words)x;
-    return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, halves);  // ties to even
+    const words bits = (words)x, rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;  // ties to even
+#if LANES == 8
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded), _mm256_extracti128_si256((__m256i)rounded, 1));
+#else
+    return __builtin_convertvector(rounded, halves);
+#endif
 #endif
 }
 

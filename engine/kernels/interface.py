@@ -58,6 +58,9 @@ class Kernels(Protocol[Packed]):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+        """RoPE at int32 positions, as [token][cosines | sines]. It and the frequencies are float32."""
+
     def attention(
         self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
     ) -> Tensor:

@@ -63,6 +63,11 @@ class TorchKernels:
         gate, up = gate_up.chunk(2, dim=1)
         return functional.silu(gate) * up
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+        angles = positions[:, None] * frequencies
+        unit = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return unit if magnitude == 1 else unit * magnitude
+
     def attention(
         self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
     ) -> Tensor:

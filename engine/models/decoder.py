@@ -47,7 +47,7 @@ class Decoder:
     def forward(self, batch: Batch, pool: Tensor, wanted: Tensor | None = None) -> Tensor:
         """Writes the batch's KV into the pool, and returns the final hidden states: all, or those rows'."""
         kernels, group, epsilon = self.kernels, self.group, self.config.rms_norm_eps
-        context = ForwardContext(batch, rope.rotation(batch.positions, *self._rope), pool, group)
+        context = ForwardContext(batch, kernels.rotation(batch.positions, *self._rope), pool, group)
         residual = group.embed(
             batch.tokens, self.config.vocab_size, lambda ids: kernels.embed(ids, self._embedding, self.dtype)
         )

@@ -111,6 +111,8 @@ class Runner:
         batch = padded or batch_of(spans, self._page_size, self.model.device)
         if any(span.tokens[0] < 0 for span in spans):
             self._fill_in(batch.tokens, drawn)
+        if padded and isinstance(self._graphs, Tapes):
+            return self._graphs.logits(batch), {}
         ends = list(accumulate(len(span.tokens) for span in spans))
         rows = [end - 1 for end, span in zip(ends, spans, strict=True) if span.draws]
         wanted = (
@@ -119,7 +121,7 @@ class Runner:
         if padded or any(span.scoring for span in spans):
             hidden = (
                 self._graphs.hidden(batch)
-                if self._graphs and padded
+                if padded and isinstance(self._graphs, Graphs)
                 else self.model.forward(batch, self.pool)
             )
             scored = {

@@ -24,7 +24,10 @@ class Tapes:
         self._recorded: dict[int, tuple[Callable[[], object], Tensor]] = {}
 
     def load(self, spans: list[Span]) -> Batch | None:
-        if (rows := len(spans)) > MOST_ROWS or any(len(span.tokens) > 1 for span in spans):
+        """Nothing, unless each span draws from one token, and so has none of its prompt left to score."""
+        if (rows := len(spans)) > MOST_ROWS or not all(
+            len(each.tokens) == 1 and each.draws for each in spans
+        ):
             return None
         packed = pack(spans, self._page_size)
         self._words[: len(packed)] = packed
@@ -32,10 +35,13 @@ class Tapes:
             self._batches[rows] = Batch.viewing(self._inputs, Outline.of([1] * rows))
         return self._batches[rows]
 
-    def hidden(self, batch: Batch) -> Tensor:
-        """The final states of the batch that was loaded last. Valid until the next call."""
+    def logits(self, batch: Batch) -> Tensor:
+        """Of the batch that was loaded last. Valid until the next call."""
         if (rows := batch.outline.rows) in self._recorded:
             self._recorded[rows][0]()
         else:
-            self._recorded[rows] = self._kernels.record(lambda: self._model.forward(batch, self._pool))
+            model = self._model
+            self._recorded[rows] = self._kernels.record(
+                lambda: model.logits(model.forward(batch, self._pool))
+            )
         return self._recorded[rows][1]

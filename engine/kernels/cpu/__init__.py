@@ -159,6 +159,12 @@ class CpuKernels:
         self._c.silu_mul(self._threads, self._bf16, gate_up.data_ptr(), out.data_ptr(), rows, both // 2)
         return out
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+        out = torch.empty(len(positions), 2 * len(frequencies), dtype=torch.float32)
+        addresses = positions.data_ptr(), frequencies.data_ptr(), out.data_ptr()
+        self._c.rotation(*addresses, len(positions), len(frequencies), float(magnitude))
+        return out
+
     def attention(
         self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
     ) -> Tensor:

@@ -53,13 +53,6 @@ def pairing(count: int, *, interleaved: bool) -> torch.Tensor:
     return torch.cat([order[::2], order[1::2]]) if interleaved else order
 
 
-def rotation(positions: torch.Tensor, per_position: torch.Tensor, length: float = 1.0) -> torch.Tensor:
-    """[token][cosines | sines], in float32."""
-    angles = positions[:, None] * per_position
-    unit = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return unit if length == 1 else unit * length
-
-
 def _pair_turning(turns: float, yarn: YarnScaling, config: ModelConfig) -> float:
     """The index of the pair that turns so many times in the original context."""
     positions_per_radian = yarn.original_max_position_embeddings / (2 * math.pi * turns)

@@ -11,7 +11,6 @@ from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import FP8
 from engine.kernels.triton import attending, flash_infer
 from engine.kernels.triton.card import H100
-from engine.models.layers.rope import rotation
 from engine.runner.batches import batch_of
 from engine.scheduler.step import Kind, Span
 from tests.engine.kernels.subjects import (
@@ -49,7 +48,7 @@ def scene(subject, shape, sequences, first_page=0):
             pool[pages[index], :, :, :, :used] = subject.randn(kv_heads, 2, planes, used, dim)
         spans.append(Span(Kind.CHUNK, [0] * new, cached, array("i", [first_page + page for page in pages])))
     batch = batch_of(spans, page_size, subject.device)
-    angles = rotation(batch.positions, torch.rand((shape.tail or dim) // 2).to(subject.device))
+    angles = ORACLE.rotation(batch.positions, torch.rand((shape.tail or dim) // 2).to(subject.device), 1.0)
     if shape.fp8:  # factors of 0 and 1 are exact, so no key rounds the other way
         pool, angles = pool.to(FP8), angles.round()
     return subject.randn(len(batch.tokens), (heads + planes * kv_heads) * dim), angles, pool, batch
@@ -222,6 +221,11 @@ def test_flashinfer_is_given_the_prompts_and_plans_once_for_each_step(subject, m
                 subject.kernels.attention(qkv.clone(), angles, pool, layer, batch, 0.1, window), expected
             )
     assert PlainFlashInfer.plans == 2
+
+
+def test_rotation_far_into_a_context(on_cpu):
+    arguments = torch.tensor([0, 1, 163_839, 2**24], dtype=torch.int32), 1e4 ** -torch.linspace(0, 1, 5), 1.3
+    on_cpu.check(on_cpu.kernels.rotation(*arguments), ORACLE.rotation(*arguments), 1e-6)
 
 
 def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(subject):

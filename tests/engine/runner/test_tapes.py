@@ -43,12 +43,11 @@ def test_a_replay_gives_the_same_bits(tmp_path, monkeypatch, family, options):
     assert len(walks) == 40 + 3
 
 
-def test_a_llama_step_is_replayed_in_few_calls_and_few_buffers(tmp_path):
+def test_a_llama_step_is_replayed_in_one_call_and_few_buffers(tmp_path):
     runner = taped(make_runner(save_model(tmp_path, "llama", num_hidden_layers=8), "auto"))
     runner.forward([span([1], 0, 1, [0])])
     [(replay, _)] = runner._graphs._recorded.values()
-    in_c = [step for step in replay.args[0] if step.func is runner.model.kernels._c.replay]
-    assert (len(in_c), len(replay.args[0])) == (1, 5)  # the other four make RoPE's angles
+    assert [step.func for step in replay.args[0]] == [runner.model.kernels._c.replay]
     assert sum(map(len, runner.model.kernels._slabs.values())) < 16
 
 

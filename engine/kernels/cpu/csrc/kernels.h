@@ -26,6 +26,14 @@ typedef struct {
 } Embed;
 
 typedef struct {
+    const int32_t *positions;
+    const float *frequencies;
+    float *out;  // [rows][cosines | sines]
+    i64 rows, pairs;
+    double magnitude;
+} Rotation;
+
+typedef struct {
     i64 threads, bf16;
     const char *x;   // [rows][width], or NULL
     char *residual;  // x is added to it in place
@@ -90,7 +98,7 @@ typedef struct {
 
 #define KERNELS(X)                                                                                        \
     X(linear, Linear) X(embed, Embed) X(add_norm, AddNorm) X(norm_heads, NormHeads) X(silu_mul, SiluMul) \
-    X(mix, Mix) X(attention, Attention) X(checksum, Checksum) X(sample, Sample)
+    X(mix, Mix) X(rotation, Rotation) X(attention, Attention) X(checksum, Checksum) X(sample, Sample)
 
 #define DECLARE(kernel, Arguments) int kernel(const Arguments *);
 KERNELS(DECLARE)

@@ -67,3 +67,13 @@ int add_norm(const AddNorm *a) { return EACH_ROW(add_norm_row, a); }
 int norm_heads(const NormHeads *a) { return EACH_ROW(norm_heads_row, a); }
 int silu_mul(const SiluMul *a) { return EACH_ROW(silu_mul_row, a); }
 int mix(const Mix *a) { return EACH_ROW(mix_row, a); }
+
+int rotation(const Rotation *a) {
+    for (i64 row = 0; row < a->rows; row++)
+        for (i64 pair = 0; pair < a->pairs; pair++) {
+            const float angle = (float)a->positions[row] * a->frequencies[pair], magnitude = a->magnitude;
+            float *out = a->out + 2 * row * a->pairs + pair;
+            out[0] = cosf(angle) * magnitude, out[a->pairs] = sinf(angle) * magnitude;
+        }
+    return 0;
+}

@@ -11,6 +11,7 @@
 
 #define SPIN_NS 100000        // for the next job, before a helper sleeps
 #define CLAIM_NS 100000000    // within a job. It lapses by itself, so a dead worker's cores are not lost
+#define ITEMS_A_CLAIM 16
 #define LINGER_NS 1000000     // after a job, which covers the Python between two kernels or two steps
 #define EXPECTED_BYTES 131072  // for each thread, which is well within its cache
 
@@ -56,13 +57,12 @@ static void claim(i64 nanoseconds) {
 }
 
 // How many of the seats may work now. The busy workers divide them evenly.
-static i64 allowed(i64 threads, int leading) {
-    if (!board.count) return threads;
-    const i64 time = now();
+static i64 allowed(i64 threads) {
     i64 busy = 1, before = 0;
-    if (leading && board.claims[board.ours].busy_until < time + CLAIM_NS / 2) claim(CLAIM_NS);
-    for (i64 other = 0; other < board.count; other++)
-        if (other != board.ours && board.claims[other].busy_until > time) busy++, before += other < board.ours;
+    for (i64 other = 0, time = 0; other < board.count; other++) {
+        const i64 until = other == board.ours ? 0 : board.claims[other].busy_until;
+        if (until && until > (time = time ?: now())) busy++, before += other < board.ours;  // the clock is slow
+    }
     return threads / busy + (before < threads % busy);
 }
 
@@ -121,7 +121,8 @@ static int take_items(i64 seat) {
     for (i64 turn = 0; turn < threads; turn++) {
         _Atomic uint64_t *run = &team.seats[(seat + turn) % threads].items;
         for (uint64_t items = *run; (uint32_t)items < items >> 32; items = *run) {
-            if ((seats = allowed(threads, !seat)) <= seat && seat) break;
+            if ((seats = allowed(threads)) <= seat && seat) break;
+            if (!seat && done % ITEMS_A_CLAIM == 0) claim(CLAIM_NS);
             if (!seat) call_helpers(seats);
             items = atomic_fetch_add(run, 1);
             if ((uint32_t)items >= items >> 32) break;

@@ -12,6 +12,7 @@ import msgspec
 
 from common import tokenizer
 from common.host.folders import cache_folder
+from common.messages import Sampling
 from common.tokenizer import TextFiles
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def _entry(folder: Path) -> Path | None:
         contents = [path.read_bytes() for path in (Path(tokenizer.__file__), *map(folder.joinpath, present))]
     except OSError:
         return None  # the reader says what is wrong
-    key = msgspec.msgpack.encode([present, contents, *map(metadata.version, LIBRARIES)])
+    key = msgspec.msgpack.encode([present, contents, repr(Sampling()), *map(metadata.version, LIBRARIES)])
     return cache_folder("text") / f"{hashlib.sha256(key).hexdigest()}.json"
 
 

@@ -17,7 +17,8 @@ def plan(roster: Roster, pace: Pace | None) -> Plan:
         if work and pace:
             step = pace.costs.of_streams(len(work), sum(each.length for each in work))
             context = max(min(each.length, each.computed + budget) for each in prompts)
-            budget = min(budget, pace.costs.paced_tokens(step, pace.pause, context))
+            pause = (pace.pause - roster.handicap.waited) / roster.handicap.slowdown
+            budget = min(budget, pace.costs.paced_tokens(step, pause, context))
         for sequence in prompts:
             if budget:
                 work[sequence] = min(sequence.pending, budget)

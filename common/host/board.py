@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 LINE_WORDS = 8  # a cache line
 BUSY_UNTIL, PREFILLING = 0, 1
+CLOSE_ON_EXEC = 1
 
 
 class Seat(NamedTuple):
@@ -24,7 +25,7 @@ class Seat(NamedTuple):
 
 def make_board(workers: int) -> int:
     """Returns its descriptor."""
-    descriptor = os.memfd_create("kvbaton-cores")
+    descriptor: int = ctypes.CDLL(None).memfd_create(b"kvbaton-cores", CLOSE_ON_EXEC)  # conda's os has none
     os.ftruncate(descriptor, 8 * LINE_WORDS * workers)
     return descriptor
 
@@ -43,6 +44,10 @@ class Board:
     def rest(self) -> None:
         """Lends this worker's cores at once. Its next kernel takes them back."""
         self._ours[BUSY_UNTIL] = 0
+
+    def busy_elsewhere(self) -> int:
+        now = time.monotonic_ns()
+        return sum(line[BUSY_UNTIL] > now for line in self._others)
 
     def prefilling_elsewhere(self) -> bool:
         now = time.monotonic_ns()

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from common.messages import Counters, Others, WorkerInfo
 from engine.cache.pool import PagePool
@@ -10,6 +11,13 @@ from engine.scheduler.sequence import TRANSITIONS, UNCACHED, Origin, Sequence, S
 from engine.scheduler.step import Span
 
 SHORT_ANSWER_SHARE = 0.125
+
+
+class Handicap(NamedTuple):
+    """What lending its cores costs a worker's next step."""
+
+    waited: float = 0.0  # seconds since the last, which streams feel as part of their pause
+    slowdown: int = 1  # its costs may have been measured with that many times the cores
 
 
 class Roster:
@@ -26,6 +34,7 @@ class Roster:
         self.pulling = self._queues[State.PULLING]
         self.step: dict[Sequence, Span] = {}  # what the device is working on
         self.ahead: dict[Sequence, Span] = {}  # and what it goes on to by itself
+        self.handicap = Handicap()
         # The first page of each pull under way. Two pulls that share any page share that one.
         self._expected: dict[bytes, Sequence] = {}
         self._bringing: dict[Sequence, bytes] = {}

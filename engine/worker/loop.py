@@ -28,6 +28,7 @@ from engine.runner.runner import Runner
 from engine.scheduler.actions import Abort, Action, Compile, Disconnect, Entered, Retire, Tell
 from engine.scheduler.core import TICK_S, Core, Incoming
 from engine.scheduler.cost_fit import CostFit, shape_of
+from engine.scheduler.roster import Handicap
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.step import Result, Step
 from engine.worker.followers import Followers
@@ -70,6 +71,7 @@ class Shell:
         )
         self._cost_fit, self._grammars = CostFit(), GrammarStore(ranks.grammars, self._grammars_in_use)
         self._left_over, self._drained, self._stopped = asyncio.Event(), asyncio.Event(), False
+        self._lost_one = False  # of its load balancers, in the last sending
 
     async def run(self) -> None:
         try:
@@ -103,9 +105,11 @@ class Shell:
                 shape = shape_of(step.spans if step else ())
                 if board:
                     board.step(prefills=bool(shape.prompt_tokens)) if step else board.rest()
+                self._lost_one = False
                 self._send()
                 if not step:
-                    self._lock.wait()
+                    if not self._lost_one:  # else pages have come free, and nothing will say so
+                        self._lock.wait()
                     continue
                 scheduler.step_ended(self._step(step), monotonic())
                 self._cost_fit.stepped(shape, monotonic() - began)
@@ -114,10 +118,12 @@ class Shell:
 
     def _lend_cores(self, board: Board, began: float) -> None:
         """While another worker prefills, streams take only the steps that keep their pauses short."""
+        ended = monotonic()
         while board.prefilling_elsewhere() and (slack := self._core.scheduler.slack(began, monotonic())) > 0:
             board.rest()
             self._send()
             self._lock.wait(min(slack, LOOK_S))
+        self._core.roster.handicap = Handicap(monotonic() - ended, 1 + board.busy_elsewhere())
 
     def _tell_followers(self, step: Step) -> None:
         for spans in (step.ahead,) if step.was_ahead else (step.spans, step.ahead):
@@ -224,6 +230,7 @@ class Shell:
                     self._telemetry.status(message)
                 if not self._control.send(link, message):
                     self._core.balancer_lost(link)
+                    self._lost_one = True
             case Entered():
                 self._telemetry.entered(action)
             case Reply(link, reply):

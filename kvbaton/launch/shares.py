@@ -29,13 +29,15 @@ def divide(sizes: list[int], cores: int, gpus: list[str]) -> list[Share]:
 def seat(workers: int, cores: int, nodes: list[list[int]]) -> list[tuple[int, Seat]]:
     """For each worker, the number of its board and its seat there. A board's workers lend each other cores.
 
-    Each NUMA node gets a board if the workers can be spread evenly, since weights are slow to read from afar.
+    Weights are slow to read from afar. So each NUMA node gets a board, if the workers have whole nodes to
+    themselves and can be spread evenly.
     """
     cpus = sorted(cpu for node in nodes for cpu in node)
-    if workers % len(nodes) or cores * min(map(len, nodes)) < len(cpus):
+    under_a_quota = 2 * cores < len(cpus)  # a core may count as two CPUs
+    if under_a_quota or workers % len(nodes) or cores % len(nodes) or len(set(map(len, nodes))) > 1:
         nodes = [cpus]
     places = (divmod(worker, len(nodes)) for worker in range(workers))
-    return [(at, Seat(line, cores * len(nodes[at]) // len(cpus), nodes[at])) for line, at in places]
+    return [(at, Seat(line, cores // len(nodes), nodes[at])) for line, at in places]
 
 
 def visible_gpus() -> list[str]:

@@ -1,6 +1,7 @@
 import pytest
 
 from common.costs import Costs
+from engine.scheduler.roster import Handicap
 from tests.simulator.world import World
 
 
@@ -93,6 +94,18 @@ def test_so_is_a_request_that_is_retried(fault):
         world.kill(world["d1"])
     world.settle()
     assert set(prompt_tokens_beside_streams(world["d0"])) == {2}
+
+
+@pytest.mark.parametrize(("handicap", "most"), [((0, 1), 2), ((0.06, 1), 1), ((0, 2), 1)])
+def test_a_chunk_beside_streams_allows_for_lent_cores(handicap, most):
+    world = paced_world(decode=[64], step=0.01)
+    stream = world.submit([1], 200)
+    world.run(until=lambda: len(stream.output) > 1)
+    world["d0"].roster.handicap = Handicap(*handicap)
+    world.break_path(world["d0"], world["p0"], "failed read", 9)
+    world.submit(range(20), 9)
+    world.settle()
+    assert max(prompt_tokens_beside_streams(world["d0"]), default=1) == most
 
 
 def test_only_a_step_of_streams_may_be_put_off_and_for_half_the_pause():

@@ -194,11 +194,21 @@ def test_workers_lend_cores_within_a_numa_node_if_they_can_be_spread_evenly(tmp_
     (tmp_path / "node0" / "cpulist").touch()
     monkeypatch.setattr(cores, "NODES", tmp_path)
     monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9})
-    nodes = near, far = cores.numa_nodes()
-    assert nodes == [[0, 1, 2, 3], [8, 9]]
-    assert seat(4, 3, nodes) == [(0, (0, 2, near)), (1, (0, 1, far)), (0, (1, 2, near)), (1, (1, 1, far))]
-    assert seat(3, 6, nodes) == [(0, (line, 6, near + far)) for line in range(3)]
-    assert seat(2, 2, nodes) == [(0, (line, 2, near + far)) for line in range(2)]  # a quota of two cores
+    uneven, (near, far) = cores.numa_nodes(), ([0, 1, 2, 3], [4, 5, 6, 7])
+    assert uneven == [near, [8, 9]]
+    assert seat(4, 4, [near, far]) == [
+        (0, (0, 2, near)),
+        (1, (0, 2, far)),
+        (0, (1, 2, near)),
+        (1, (1, 2, far)),
+    ]
+    for workers, count, nodes in (
+        (2, 6, uneven),
+        (3, 8, [near, far]),
+        (2, 5, [near, far]),
+        (2, 2, [near, far]),
+    ):
+        assert seat(workers, count, nodes) == [(0, (line, count, near + nodes[1])) for line in range(workers)]
 
 
 def test_cores_and_gpus_are_divided():

@@ -77,13 +77,15 @@ def test_a_worker_uses_the_cores_of_one_that_is_idle_or_dead_and_gives_them_back
     assert lapsed
 
 
-def test_only_a_busy_worker_counts_as_prefilling():
+def test_only_a_busy_worker_counts_as_prefilling(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # as in conda's Python
     board = make_board(2)
     ours, theirs = (Board(board, Seat(line, 2, [])) for line in range(2))
     theirs.step(prefills=True)
     assert not ours.prefilling_elsewhere()
     theirs._ours[BUSY_UNTIL] = 2**62
     assert (ours.prefilling_elsewhere(), theirs.prefilling_elsewhere()) == (True, False)
+    assert (ours.busy_elsewhere(), theirs.busy_elsewhere()) == (1, 0)
     theirs.step(prefills=False)
     assert not ours.prefilling_elsewhere()
     theirs.step(prefills=True)

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from benchmarks.gpu.cases import LLAMA_3_8B, PAGE_SIZE, Figure, Sizes, Work
 from benchmarks.running import Up, stream, up, workers
+from engine.scheduler.core import TICK_S
 
 
 def pair(sizes: Sizes) -> Iterator[Figure]:
@@ -35,6 +36,7 @@ async def _measure(cluster: Up, sizes: Sizes, streams: int) -> list[Figure]:
 
         _, *alone = [await ask(sizes.answer) for _ in range(4)]
         together = await asyncio.gather(*(ask(4 * sizes.answer) for _ in range(streams)))
+        await asyncio.sleep(2 * TICK_S)  # a worker reports its counters at each tick
         [decode] = [row for row in await workers(http) if row["role"] == "decode"]
     if not decode["kv_bytes_received"] or decode["prompt_tokens_computed"]:
         raise RuntimeError(f"the decode worker did not get every prompt's KV from its peer: {decode}")

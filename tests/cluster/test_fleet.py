@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvtransfer.transport import THREADS_PER_PEER
+from kvtransfer.peer import THREADS_PER_PEER
 from tests.support.forked import ForkedServer, run_forked
 from tests.support.models import assert_greedy, save_llama
 from tests.support.processes import at_once, eventually, token_of

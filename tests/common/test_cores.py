@@ -62,13 +62,13 @@ def test_a_system_with_no_cgroups(contain):
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(None, 1), (2, 2)])
-def test_a_lone_worker_keeps_to_its_quota_unless_told(contain, tiny, request, threads, expected):
+def test_a_lone_worker_keeps_to_its_quota_unless_told(contain, tiny, request, monkeypatch, threads, expected):
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
-    torch.set_num_threads(2)
+    monkeypatch.setattr("engine.runner.loading._default_threads", lambda: 2)
     contain("0::/", V2, {"cpu.max": "100000 100000"})
-    load(WorkerSettings(model=str(tiny), device="cpu", kv_cache_tokens=64, threads=threads))
-    assert torch.get_num_threads() == expected
+    loaded = load(WorkerSettings(model=str(tiny), device="cpu", kv_cache_tokens=64, threads=threads))
+    assert loaded.runner.model.kernels._threads == expected
 
 
 @pytest.mark.parametrize(

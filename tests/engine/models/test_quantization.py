@@ -33,8 +33,8 @@ def reader(folder, shard=None, quantization=None):
         Checkpoint(folder, config),
         TorchKernels(),
         torch.float32,
-        "cpu",
-        Group(shard or Shard(), "cpu"),
+        torch.device("cpu"),
+        Group(shard or Shard(), torch.device("cpu")),
     )
 
 

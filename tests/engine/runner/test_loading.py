@@ -156,9 +156,12 @@ def test_a_rank_loads_in_little_more_memory_than_its_share(tmp_path):
     shapes = {config.stored_name(name): shape for name, shape in weight_shapes(config).items()}
     save_zeros(shapes, tmp_path / "model.safetensors")
     command = [sys.executable, "-m", "tests.support.peak_memory", tmp_path]
-    share, peak = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[3]).split())
+    # Left to itself, malloc keeps some dozens of MB of what was freed, and more on some runs than on others.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[3], env=environment)
+    share, peak = map(int, output.split())
     assert share < 0.51 * (tmp_path / "model.safetensors").stat().st_size
-    assert share < peak < 1.5 * share  # at this size, torch's code and malloc's slack are a fifth
+    assert share < peak < 1.5 * share  # at this size, torch's code and one stack of experts are a third
     (tmp_path / "model.safetensors").unlink()
 
 

@@ -6,7 +6,8 @@
 
 #define MOST_AHEAD (160 << 10)  // a larger panel might leave the cache again before its turn
 #define STREAM_AHEAD 4096        // so a row or two prefetch only this far in front of their own reads
-#define BLOCK_BYTES (384 << 10)  // of rows that meet every panel in turn, and so must stay in the L2 cache
+#define BLOCK_BYTES (LANES * 24 << 10)  // of rows that meet every panel in turn, and so must stay in the L2 cache
+#define ABREAST 3  // panels, for a lone row
 #define LEAST_BLOCK_ROWS 48     // with fewer, reading the weight again for each block would cost more
 
 // Some rows that share a matrix. `first` counts in the sorted order.
@@ -92,6 +93,28 @@ static int multiply_block(const void *any, i64 item) {
     return 0;
 }
 
+// A lone row has registers to spare, and memory is quickest when several streams are simply read side by side.
+static int multiply_abreast(const void *any, i64 item) {
+    const Job *job = any;
+    const i64 first = item * ABREAST, steps = job->a.inputs / 2;
+    if ((first + ABREAST) * PANEL > job->a.outputs) {
+        for (i64 p = first; p < MIN(first + ABREAST, job->panels); p++) multiply_block(job, p);
+        return 0;
+    }
+    const words *panels = (const words *)job->a.panels + first * steps * PANEL_VECS;
+    const float *x = (const float *)job->x;
+    vec sums[ABREAST][PANEL_VECS] = {0};
+    for (i64 step = 0; step < steps; step++)
+        UNROLL for (int p = 0; p < ABREAST; p++) UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+            const words pair = panels[(p * steps + step) * PANEL_VECS + v];
+            sums[p][v] = fma_vec(splat(x[2 * step]), (vec)(pair << 16), sums[p][v]);
+            sums[p][v] = fma_vec(splat(x[2 * step + 1]), (vec)(pair & 0xffff0000), sums[p][v]);
+        }
+    UNROLL for (int p = 0; p < ABREAST; p++) UNROLL for (int v = 0; v < PANEL_VECS; v++)
+        store(job->a.out, (first + p) * PANEL + v * LANES, INT32_MAX, job->a.out_bf16, sums[p][v]);
+    return 0;
+}
+
 int linear(const Linear *a) {
     // An odd number of cache lines, or a tile's rows could all fall into one set of the cache.
     const i64 row_bytes = (CEIL_DIV(a->inputs * item_size(narrow_rows(a)), 64) | 1) * 64;
@@ -106,7 +129,9 @@ int linear(const Linear *a) {
 
     const Job job = {*a, x, row_bytes, panels, order, blocks};
     spread(a->rows > 8 ? a->threads : 1, a->rows, copy_row, &job);
-    const int failed = spread(a->threads, count * panels, multiply_block, &job);
+    const int abreast = LANES == 8 && a->rows == 1 && a->matrices == 1 && a->format == BF16 && panels >= 2 * ABREAST * a->threads;
+    const int failed = abreast ? spread(a->threads, CEIL_DIV(panels, ABREAST), multiply_abreast, &job)
+                               : spread(a->threads, count * panels, multiply_block, &job);
     free(memory);
     return failed;
 }

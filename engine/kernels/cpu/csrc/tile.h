@@ -33,19 +33,22 @@ typedef struct {
 } Tile;
 
 #if LANES == 8
-// One step of six rows times two vectors of bfloat16. That needs all 16 registers, and a compiler that is left
+// Some steps of six rows times two vectors of bfloat16. That needs all 16 registers, and a compiler that is left
 // to assign them spills a sum on the slightest change, which costs a third of the speed.
+#define TALL_STEPS 4
 #define ROW(at, left, right) \
     "vbroadcastss " at ", %%ymm15; vfmadd231ps %%ymm13, %%ymm15, %" #left "; vfmadd231ps %%ymm14, %%ymm15, %" #right ";"
-#define SIX_ROWS(half)                                                                                    \
-    ROW(half "(%[top])", 0, 1) ROW(half "(%[top],%[apart])", 2, 3) ROW(half "(%[top],%[apart],2)", 4, 5) \
-    ROW(half "(%[low])", 6, 7) ROW(half "(%[low],%[apart])", 8, 9) ROW(half "(%[low],%[apart],2)", 10, 11)
+#define SIX_ROWS(at)                                                                                \
+    ROW(at "(%[top])", 0, 1) ROW(at "(%[top],%[apart])", 2, 3) ROW(at "(%[top],%[apart],2)", 4, 5) \
+    ROW(at "(%[low])", 6, 7) ROW(at "(%[low],%[apart])", 8, 9) ROW(at "(%[low],%[apart],2)", 10, 11)
+#define TALL_STEP(n)                                                                                                \
+    "vmovdqu 128*" #n "(%[column]), %%ymm13; vmovdqu 128*" #n "+32(%[column]), %%ymm14;"                            \
+    "vpslld $16, %%ymm13, %%ymm13; vpslld $16, %%ymm14, %%ymm14;" SIX_ROWS("8*" #n)                                 \
+    "vpand 128*" #n "(%[column]), %[high], %%ymm13; vpand 128*" #n "+32(%[column]), %[high], %%ymm14;" SIX_ROWS("8*" #n "+4")
 #define SUMS(r) "+x"(sums[r][0]), "+x"(sums[r][1])
 
-INLINE void tallest_step(vec sums[TILE_ROWS][PANEL_VECS], const words *column, const char *top, i64 apart) {
-    __asm__("vmovdqu (%[column]), %%ymm13; vmovdqu 32(%[column]), %%ymm14;"
-            "vpslld $16, %%ymm13, %%ymm13; vpslld $16, %%ymm14, %%ymm14;" SIX_ROWS("0")
-            "vpand (%[column]), %[high], %%ymm13; vpand 32(%[column]), %[high], %%ymm14;" SIX_ROWS("4")
+INLINE void tall_steps(vec sums[TILE_ROWS][PANEL_VECS], const words *column, const char *top, i64 apart) {
+    __asm__(TALL_STEP(0) TALL_STEP(1) TALL_STEP(2) TALL_STEP(3)
             : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5)
             : [column] "r"(column), [top] "r"(top), [low] "r"(top + 3 * apart), [apart] "r"(apart),
               [high] "x"((words){0} + 0xffff0000)
@@ -62,7 +65,15 @@ INLINE void multiply_columns(const Tile *t, const int rows, const int first, con
     t = &tile;
     const i64 gap = t->gap, advance = t->advance;
     const char *ahead = t->ahead + first * gap;
-    for (i64 step = 0; step < t->steps; step++, ahead += advance) {
+    i64 step = 0;
+#if LANES == 8
+    for (; bf16 && rows == TILE_ROWS && step + TALL_STEPS <= t->steps; step += TALL_STEPS) {
+        UNROLL for (int twice = 0; twice < TALL_STEPS; twice += 2, ahead += 2 * advance)  // which is at most a line
+            UNROLL for (int stream = 0; stream < vecs; stream++) __builtin_prefetch(ahead + stream * gap, 0, 2);
+        tall_steps(sums, (const words *)t->panel + step * PANEL_VECS + first, t->rows + 8 * step, t->row_bytes);
+    }
+#endif
+    for (; step < t->steps; step++, ahead += advance) {
         const words *column = (const words *)t->panel + step * PANEL_VECS + first;
         const bytes *small = (const bytes *)t->panel + step * PANEL_VECS + first;
         UNROLL for (int stream = 0; stream < vecs; stream++) __builtin_prefetch(ahead + stream * gap, 0, 2);
@@ -73,11 +84,6 @@ INLINE void multiply_columns(const Tile *t, const int rows, const int first, con
                 UNROLL for (int v = 0; v < vecs; v++)
                     sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pair, (__m512bh)column[v]);
             }
-            continue;
-        }
-#elif LANES == 8
-        if (bf16 && rows == TILE_ROWS) {
-            tallest_step(sums, column, t->rows + 8 * step, t->row_bytes);
             continue;
         }
 #endif

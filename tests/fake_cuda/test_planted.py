@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.models.layers import rope
+from engine.parallel.group import Group
 from engine.runner import runner
 from tests.fake_cuda import test_steps as checks
 from tests.fake_cuda.cases import LLAMA, Case
@@ -43,7 +43,7 @@ def square(items, BLOCK: tl.constexpr):
 def planting(monkeypatch):
     """Serves a worker in which one function does one more thing with its result."""
 
-    def served(fault, owner=rope, name="rotation"):
+    def served(fault, owner=Group, name="embed"):
         original = getattr(owner, name)
 
         def faulty(*args):

@@ -17,10 +17,13 @@ Policy = Literal["cache-aware", "least-load", "round-robin", "random"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 KVDtype = Literal["auto", "fp8"]
+Quantization = Literal["auto", "int8", "fp8"]
+Algorithm = Literal["auto", "off", "ngram", "standalone", "eagle3", "nextn"]
 
 # With SGLang's and vLLM's names for each choice.
 _policy = OneOf(get_args(Policy), {"cache_aware": "cache-aware", "round_robin": "round-robin"})
 _kv_dtype = OneOf(get_args(KVDtype), {"fp8_e4m3": "fp8"})
+_algorithm = OneOf(get_args(Algorithm), {"none": "off", "mtp": "nextn", "draft_model": "standalone"})
 _tool_format = OneOf(
     ("auto", "hermes", "llama3", "mistral", "deepseek"),
     {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
@@ -65,7 +68,7 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     revision: str | None = flag(None, "a branch, tag or commit on the hub (default: main)")
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes seeded random weights")
     dtype: Dtype = flag("auto", "the type of the weights and the KV cache")
-    quantization: Literal["auto", "int8", "fp8"] = flag("auto", "8-bit weights; auto follows the checkpoint")
+    quantization: Quantization = flag("auto", "8-bit weights; auto follows the checkpoint")
     activation_dtype: Literal["auto", "fp8", "model"] = flag(
         "auto", "fp8 rounds the inputs of FP8 weights; auto does on a GPU if the checkpoint declares it"
     )
@@ -92,6 +95,16 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
         None, "prompt tokens in a step (default: 8192 on a GPU, 512 on a CPU)"
     )
     max_running_requests: int = flag(256, "sequences in a step", between(1, 4096))
+    speculative_algorithm: Algorithm = flag(
+        "auto", "what drafts tokens; auto takes the draft model, the checkpoint's layer or ngram", _algorithm
+    )
+    speculative_draft_model_path: str | None = flag(None, "a smaller model or an EAGLE-3 head, as --model")
+    speculative_draft_model_quantization: Quantization = flag("auto", "as --quantization, for that model")
+    speculative_num_draft_tokens: int | None = flag(
+        None,
+        "drafts in a step: a ceiling under auto, otherwise exact (default: up to 7, as they pay)",
+        between(1, 32),
+    )
     transfer_backend: str = flag(
         "auto", "what carries the KV: auto, {backends}", str.lower, "--disaggregation-transfer-backend"
     )

@@ -16,7 +16,8 @@ ASSEMBLE_S = 600.0
 SHARED_SETTINGS = (
     "tp", "nnodes", "dtype", "device", "load_format", "page_size", "max_model_len",
     "chunked_prefill_size", "max_running_requests", "quantization", "kv_cache_dtype", "deterministic",
-    "activation_dtype",
+    "activation_dtype", "speculative_algorithm", "speculative_draft_model_quantization",
+    "speculative_num_draft_tokens",
 )  # fmt: skip
 
 

@@ -24,7 +24,7 @@ def seconds_to_ready(checkout: Path, cache: str, flags: list[str]) -> float:
     hub = os.environ.get("HF_HOME") or str(home / "huggingface")
     with patch.dict(os.environ, PYTHONPATH=str(checkout), XDG_CACHE_HOME=cache, HF_HOME=hub):
         start = time.monotonic()
-        with up("--log-level=error", *flags):
+        with up("--log-level=error", *flags, speculate=True):
             return time.monotonic() - start
 
 
@@ -54,7 +54,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def rests(seconds: float, flags: list[str]) -> bool:
-    with up("--log-level=error", *flags) as cluster:
+    with up("--log-level=error", *flags, speculate=True) as cluster:
         # One request first, so that every link and thread exists.
         httpx.post(f"{cluster.url}/v1/completions", json={"prompt": [1, 2, 3]}, timeout=60).raise_for_status()
         time.sleep(1)

@@ -23,6 +23,7 @@ import httpx
 import psutil
 import zmq
 from msgspec import msgpack
+from running import NO_SPECULATION
 from soak import CONFIG
 
 from common import hub
@@ -43,7 +44,7 @@ def cluster(model: Path, step_s: float, streams: int) -> Iterator[psutil.Process
     worker = [
         *(Path(__file__).with_name("stand_in.py"), "decode", f"--port={WORKER_PORT}", f"--model={model}"),
         *("--load-format=dummy", f"--max-running-requests={streams}", f"--max-queued-requests={streams}"),
-        f"--kv-cache-tokens={streams * 1100}",
+        *(f"--kv-cache-tokens={streams * 1100}", NO_SPECULATION),
     ]
     balancer = ["-m", "kvbaton", "lb", f"--port={PORT}", f"--decode=127.0.0.1:{WORKER_PORT}"]
     environment = os.environ | {"STAND_IN_STEP_S": str(step_s), "KVBATON_LOG_LEVEL": "error"}

@@ -10,6 +10,9 @@ from typing import IO, Any, NamedTuple
 import httpx
 import psutil
 
+# A random prompt with ignore_eos sends a model into a loop, which any drafter guesses.
+NO_SPECULATION = "--speculative-algorithm=off"
+
 
 class Up(NamedTuple):
     url: str
@@ -21,7 +24,8 @@ class Up(NamedTuple):
 
 
 @contextlib.contextmanager
-def up(*flags: object, log: IO[str] | None = None) -> Iterator[Up]:
+def up(*flags: object, log: IO[str] | None = None, speculate: bool = False) -> Iterator[Up]:
+    flags = flags if speculate else (NO_SPECULATION, *flags)
     command = [sys.executable, "-P", "-m", "kvbaton", "up", "--port=0", "--drain-timeout=5", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
@@ -42,7 +46,8 @@ async def stream(http: httpx.AsyncClient, **body: Any) -> AsyncIterator[int]:
                 event = json.loads(line.removeprefix("data: "))
                 if "error" in event:
                     raise RuntimeError(event["error"]["message"])
-                yield event["choices"][0]["token_ids"][0]
+                for token in event["choices"][0]["token_ids"]:
+                    yield token
 
 
 async def workers(http: httpx.AsyncClient) -> list[dict[str, Any]]:

@@ -145,7 +145,14 @@ def main() -> int:
         (model / "config.json").write_text(json.dumps(CONFIG))
         ours = "--prefill=2 --decode=2 --load-format=dummy --dtype=float32 --kv-cache-tokens=4096"
         cluster = stack.enter_context(
-            up(f"--model={model}", *ours.split(), "--disaggregate=always", "--log-level=error", *flags)
+            up(
+                f"--model={model}",
+                *ours.split(),
+                "--disaggregate=always",
+                "--log-level=error",
+                *flags,
+                speculate=True,
+            )
         )
         return 0 if asyncio.run(soak(cluster, options.minutes * 60)) else 1
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.peers import install
 from benchmarks.peers.limits import ITEM_BYTES, Work
+from benchmarks.running import NO_SPECULATION
 
 LOOPBACK = "127.0.0.1"
 CONTEXT, CLIENTS = 2048, 16
@@ -96,11 +97,11 @@ def vllm_split(bench: Bench, setup: Setup) -> list[Program]:
 
 
 def kvbaton(bench: Bench, _: Setup) -> list[Program]:
-    return [_kvbaton(bench, "--prefill=0")]
+    return [_kvbaton(bench, NO_SPECULATION, "--prefill=0")]
 
 
 def kvbaton_split(bench: Bench, _: Setup) -> list[Program]:
-    return [_kvbaton(bench)]
+    return [_kvbaton(bench, NO_SPECULATION)]
 
 
 SERVERS = {

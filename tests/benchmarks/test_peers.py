@@ -157,10 +157,15 @@ def test_each_row_gets_the_best_type_option_and_chunk():
     assert choose(["goodput"], 0.001) == {"goodput": "float32, x, chunks of 32"}
 
 
-def test_kvbaton_runs_with_its_defaults(tmp_path):
+def test_kvbaton_runs_with_its_defaults_but_does_not_speculate(tmp_path):
     bench = Bench(tmp_path, Work.of(model(tmp_path)), tmp_path, [0, 1])
     [program] = setups.SERVERS[OURS].programs(bench, Setup())
-    assert [word for word in map(str, program.words) if word[:2] == "--"] == ["--model", "--host", "--port"]
+    assert [word for word in map(str, program.words) if word[:2] == "--"] == [
+        "--model",
+        "--speculative-algorithm=off",
+        "--host",
+        "--port",
+    ]
 
 
 def test_a_later_run_replaces_only_what_it_measured_and_only_under_the_same_conditions(tmp_path):

@@ -3,10 +3,10 @@
 import functools
 import json
 import re
-from collections.abc import Container, Generator
+from collections.abc import Container, Generator, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from loadbalancer.text.detokenizer import partial_start
+from loadbalancer.text.detokenizer import StopStrings, partial_start
 from loadbalancer.text.formats import ARGUMENT_KEYS, BARE_START, END_THINK, THINK, ToolFormat
 
 MAX_HEAD_CHARACTERS = 256
@@ -20,9 +20,27 @@ Parsing = Generator[None, None, T]  # it yields to wait for more text
 
 
 class Part(NamedTuple):
-    kind: Literal["reasoning", "content", "call"]
-    text: str  # a call's arguments, as JSON
-    name: str = ""
+    kind: Literal["reasoning", "content", "call", "arguments", "end"]
+    text: str = ""  # of a call, its name
+
+
+class Whole(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[tuple[str, str]]  # each one's name and arguments
+
+
+def whole(parts: Iterable[Part]) -> Whole:
+    texts: dict[str, list[str]] = {"reasoning": [], "content": [], "end": []}
+    calls: list[tuple[str, list[str]]] = []
+    for kind, text in parts:
+        if kind == "call":
+            texts["arguments"] = []
+            calls.append((text, texts["arguments"]))
+        else:
+            texts[kind].append(text)
+    joined = [(name, "".join(pieces)) for name, pieces in calls]
+    return Whole("".join(texts["reasoning"]), "".join(texts["content"]), joined)
 
 
 class Parser:
@@ -37,8 +55,9 @@ class Parser:
         tools: ToolFormat | None,
         names: Container[str] = (),
         beside: Beside | None = None,
-        *,
         separate: bool = True,
+        several: bool = True,
+        stops: StopStrings | None = None,
     ) -> None:
         """Under a grammar of calls `beside` something, only what that grammar binds is taken for a call.
 
@@ -46,15 +65,23 @@ class Parser:
         """
         self._tools, self._names, self._beside, self._separate = tools, names, beside, separate
         self._text, self._at, self._ended = "", 0, False
+        self._several, self._stops = several, stops or StopStrings([])
+        self.calls = self.reasoning_tokens = 0
         self._blanks: list[str] = []  # looked past, and not yet taken
         self._parts: list[Part] = []
         self._reading = self._answer(thinking)
 
-    def push(self, text: str, *, last: bool = False) -> list[Part]:
+    def push(self, text: str, *, last: bool = False, stoppable: bool = True) -> list[Part]:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
         next(self._reading, None)
         parts, self._parts = self._parts, []
-        return parts
+        self.reasoning_tokens += any(part.kind == "reasoning" for part in parts)
+        if stoppable:
+            parts = [
+                Part(kind, self._stops.push(said) if kind == "content" else said) for kind, said in parts
+            ]
+        parts.append(Part("content", self._stops.flush() if last else ""))
+        return [part for part in parts if part.text or part.kind == "end"]
 
     def _answer(self, thinking: Thinking) -> Parsing[None]:
         if thinking != "never" and ((yield from self._peek(THINK)) is not None or thinking == "begun"):
@@ -102,8 +129,10 @@ class Parser:
             return False
         written, body = opener + self._take(brace), (yield from self._object())
         call = _as_call(head.groupdict().get("name"), body, self._names)
-        if call and not (bare and self._beside and not _is_bound(body, call.name, self._beside)):
-            self._parts.append(call)
+        if call and not (bare and self._beside and not _is_bound(body, call[0], self._beside)):
+            if self._several or not self.calls:
+                self._parts += [Part("call", call[0]), Part("arguments", call[1]), Part("end")]
+                self.calls += 1
             return True
         self._give("content", written + body)
         return False
@@ -180,7 +209,7 @@ def _is_bound(body: str, name: str, beside: Beside) -> bool:
     return bool(start and body.startswith(quoted, start.end()))
 
 
-def _as_call(name: Any, body: str, names: Container[str]) -> Part | None:
+def _as_call(name: Any, body: str, names: Container[str]) -> tuple[str, str] | None:
     try:
         arguments = json.loads(body)
         if name is None:
@@ -189,9 +218,7 @@ def _as_call(name: Any, body: str, names: Container[str]) -> Part | None:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(name, str) and name in names and isinstance(arguments, dict):
             # Encoding refuses half of a surrogate pair, which a model can write as an escape.
-            return Part(
-                "call", json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode(), name
-            )
+            return name, json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
     except (ValueError, RecursionError):
         pass
     return None

@@ -11,7 +11,8 @@ import jinja2
 from common.errors import UserError
 from common.settings import BalancerSettings
 from common.tokenizer import TextFiles
-from loadbalancer.errors import ApiError
+from loadbalancer.errors import ApiError, unsupported
+from loadbalancer.text.chat import Chat
 from loadbalancer.text.formats import END_THINK, THINK, TOOL_FORMATS, ToolFormat
 from loadbalancer.text.history import (
     SAMPLE_TOOL,
@@ -93,8 +94,13 @@ class Template:
             return "never"
         return "begun" if prompt.rstrip().endswith(THINK) else "maybe"
 
-    def render(self, messages: list[Json], tools: list[Json] | None, variables: Json, check: Check) -> str:
+    def render(self, chat: Chat, check: Check) -> str:
         """It passes on what `check` raises."""
+        messages, tools, variables = (
+            chat.messages,
+            [tool.listed() for tool in chat.tools] or None,
+            _variables(chat),
+        )
         rendering = _Rendering(self._source(bool(tools)), self._special_tokens, Meter(check, len(messages)))
         try:
             prompt = rendering.prompt(messages, tools, variables)
@@ -108,6 +114,24 @@ class Template:
             cause = str(error)[:500].encode(errors="replace").decode()
             raise ApiError(400, f"the chat template refused the messages: {cause}", "messages") from None
         return prompt
+
+
+def _variables(chat: Chat) -> Json:
+    for name in ("messages", "tools", "chat_template"):
+        if chat.variables.get(name) is not None:
+            raise unsupported(f"chat_template_kwargs.{name}")
+    if (continues := chat.continue_final_message) and chat.add_generation_prompt:
+        message = "continue_final_message and add_generation_prompt exclude each other. Set only one."
+        raise ApiError(400, message, "continue_final_message")
+    variables: Json = {
+        "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
+        "continue_final_message": continues,
+    }
+    if chat.effort:
+        variables["reasoning_effort"] = chat.effort
+    if (thinking := False if chat.effort == "none" else chat.thinking) is not None:
+        variables |= dict.fromkeys(("enable_thinking", "thinking"), thinking)
+    return variables | chat.variables
 
 
 class _Rendering:

@@ -122,7 +122,7 @@ def test_reasoning_and_calls_are_the_same_however_they_are_tokenized(text, writt
 def parsed(parts, thinking, name):
     parser, found = Parser(thinking, TOOL_FORMATS[name], {"time", "note"}), []
     for part in [*(each for text in parts for each in parser.push(text)), *parser.push("", last=True)]:
-        if found and part.kind == found[-1].kind != "call":
+        if found and part.kind == found[-1].kind:
             part = part._replace(text=found.pop().text + part.text)
         found.append(part)
     return found

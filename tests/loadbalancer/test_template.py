@@ -17,6 +17,7 @@ from loadbalancer.errors import ApiError
 from loadbalancer.http.dialects.chat import ChatRequest
 from loadbalancer.http.generation.options import parse
 from loadbalancer.text import meter
+from loadbalancer.text.chat import Chat, Tool
 from loadbalancer.text.template import Style, Template
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -26,6 +27,7 @@ PLACE = {
     "required": ["city"],
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks.", "parameters": PLACE}}]
+WEATHER = Tool("weather", "Looks.", PLACE)
 QUESTION = [{"role": "user", "content": "Hi"}]
 
 
@@ -103,11 +105,11 @@ def refusal(*arguments, **fields):
 
 def test_a_chat_with_tools_gets_the_template_for_tools():
     template = template_of("plain </think>", tool_template="[TOOL_CALLS]{{ tools | length }}")
-    assert (template.render(QUESTION, None, {}, go_on), template.thinking("")) == ("plain </think>", "maybe")
-    assert template.render(QUESTION, TOOLS, {}, go_on) == "[TOOL_CALLS]1"
+    assert (template.render(Chat(QUESTION), go_on), template.thinking("")) == ("plain </think>", "maybe")
+    assert template.render(Chat(QUESTION, [WEATHER]), go_on) == "[TOOL_CALLS]1"
     assert (template.tool_format.name, template.thinking("", with_tools=True)) == ("mistral", "never")
     own = Template(TextFiles(None, "a", {}, [], tool_template="b"), Style("tools"))
-    assert own.render(QUESTION, TOOLS, {}, go_on) == "tools"
+    assert own.render(Chat(QUESTION, [WEATHER]), go_on) == "tools"
 
 
 def test_null_stays_null_where_the_template_takes_it():
@@ -146,9 +148,22 @@ def test_a_chat_renders_as_transformers_renders_it(name):
             [theirs], _ = render_jinja_template([given], tools, None, source, **SPECIAL, **variables)
         except ValueError:
             with pytest.raises(ApiError, match="continue_final_message"):
-                template_of(source).render(messages, tools, variables, go_on)
+                template_of(source).render(
+                    Chat(
+                        messages, [WEATHER] if tools else [], add_generation_prompt=False, variables=variables
+                    ),
+                    go_on,
+                )
         else:
-            assert template_of(source).render(messages, tools, variables, go_on) == theirs
+            assert (
+                template_of(source).render(
+                    Chat(
+                        messages, [WEATHER] if tools else [], add_generation_prompt=False, variables=variables
+                    ),
+                    go_on,
+                )
+                == theirs
+            )
 
 
 FOREVER = "{% for a in range(100000) %}{% for b in range(100000) %}"
@@ -199,7 +214,7 @@ def test_a_template_that_loops_is_ended(monkeypatch, source):
 
     checks = iter(range(3))
     with pytest.raises(StopIteration):
-        template_of(source).render(QUESTION, None, {}, lambda: next(checks))
+        template_of(source).render(Chat(QUESTION), lambda: next(checks))
 
 
 @pytest.mark.parametrize("source", HUGE, ids=lambda source: source[-70:])
@@ -208,7 +223,7 @@ def test_a_template_that_builds_too_much_is_ended_before_it_has(monkeypatch, sou
     tracemalloc.start()
     try:
         with pytest.raises(ApiError, match="builds too much"):
-            template_of(source).render(QUESTION, None, {}, go_on)
+            template_of(source).render(Chat(QUESTION), go_on)
         assert tracemalloc.get_traced_memory()[1] < 1.25 * meter.MAX_HELD_BYTES
     finally:
         tracemalloc.stop()

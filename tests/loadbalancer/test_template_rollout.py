@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models
 from common.messages import Sampling
 from common.tokenizer import TextFiles
 from loadbalancer.routing.fleet import Worker
+from loadbalancer.text.chat import Chat
 from loadbalancer.text.template import Style, Template
 from loadbalancer.text.tokenizer import Text, load_text
 from tests.loadbalancer.test_router import router
@@ -82,9 +83,7 @@ def test_two_templates_share_one_tokenizer_and_are_never_mixed_up():
         (each, each.fingerprint()) for each in (files, edited)
     ]
     chat = [{"role": "user", "content": "a"}]
-    rendered = [
-        Template(each.files, Style()).render(chat, None, {}, lambda: None) for each in (old, new, old)
-    ]
+    rendered = [Template(each.files, Style()).render(Chat(chat), lambda: None) for each in (old, new, old)]
     assert rendered == ["old a", "new a", "old a"]
 
 

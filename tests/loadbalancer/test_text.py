@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from common.tokenizer import TextFiles, read_text_files
 from loadbalancer.errors import ApiError
+from loadbalancer.text.chat import Chat
 from loadbalancer.text.detokenizer import Detokenizer, StopStrings
 from loadbalancer.text.template import Style, Template
 from loadbalancer.text.tokenizer import Text
@@ -40,9 +41,7 @@ def sentencepiece_files():
 
 
 def encode_chat(text, messages):
-    prompt = Template(text.files, Style()).render(
-        messages, None, {"add_generation_prompt": True}, lambda: None
-    )
+    prompt = Template(text.files, Style()).render(Chat(messages), lambda: None)
     return text.encode(prompt, 1000, "messages", add_special_tokens=False)
 
 
@@ -156,9 +155,10 @@ def test_the_load_balancer_never_loads_torch_or_the_engine(text):
 import msgspec, sys, kvbaton.cli.main, kvbaton.launch.status, loadbalancer.http.app
 from common.tokenizer import TextFiles
 from loadbalancer.text.tokenizer import Text
+from loadbalancer.text.chat import Chat
 from loadbalancer.text.template import Style, Template
 text = Text(msgspec.json.decode(sys.stdin.buffer.read(), type=TextFiles))
-assert text.encode(Template(text.files, Style()).render({CHAT!r}, None, {{}}, lambda: None), 100, "messages")
+assert text.encode(Template(text.files, Style()).render(Chat({CHAT!r}), lambda: None), 100, "messages")
 print([name for name in ("torch", "engine") if name in sys.modules])
 """
     published = msgspec.json.encode(text.files)

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from loadbalancer.errors import ApiError, unsupported
+from loadbalancer.errors import ApiError
 from loadbalancer.http.generation.options import Body, Schema
+from loadbalancer.text import chat
 from loadbalancer.text.meter import Check
 from loadbalancer.text.template import Template
 
@@ -104,23 +105,20 @@ class Conversation(Body):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def rendered(self, template: Template, check: Check) -> str:
-        for name in ("messages", "tools", "chat_template"):
-            if self.chat_template_kwargs.get(name) is not None:
-                raise unsupported(f"chat_template_kwargs.{name}")
+    def chat(self) -> chat.Chat:
         _check_arguments(self.messages or [])
-        if (continues := self.continue_final_message) and self.add_generation_prompt:
-            message = "continue_final_message and add_generation_prompt exclude each other. Set only one."
-            raise ApiError(400, message, "continue_final_message")
-        variables: dict[str, Any] = {
-            "add_generation_prompt": self.add_generation_prompt is not False and not continues,
-            "continue_final_message": continues,
-        }
-        if self.reasoning_effort:
-            variables["reasoning_effort"] = self.reasoning_effort
-        messages = [message.model_dump(exclude_none=True) for message in self.messages or ()]
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
-        return template.render(messages, tools or None, variables | self.chat_template_kwargs, check)
+        functions = [tool.function for tool in self.tools]
+        return chat.Chat(
+            [message.model_dump(exclude_none=True) for message in self.messages or ()],
+            [chat.Tool(each.name, each.description, each.parameters, each.strict) for each in functions],
+            effort=self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=self.chat_template_kwargs,
+        )
+
+    def rendered(self, template: Template, check: Check) -> str:
+        return template.render(self.chat(), check)
 
 
 def _check_arguments(messages: list[Message]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from loadbalancer.http.generation.options import Options
 from loadbalancer.http.generation.written import Written
 from loadbalancer.text.compiler import Grammar
 from loadbalancer.text.detokenizer import Detokenizer, StopStrings
+from loadbalancer.text.parser import Parser, Part
 from loadbalancer.text.template import Style
 from loadbalancer.text.tokenizer import Text
 
@@ -85,6 +86,7 @@ class Order:
     score_from: int | None = None
     continues: bool = True  # the answer's text goes on from the prompt's
     markers: frozenset[str] = frozenset()  # special tokens that the text must keep
+    parser: Callable[[StopStrings], Parser] | None = None  # for a chat
     alias: str | None = None  # the client's own name for it
     more_salts: tuple[str, ...] = ()
     echo: str = ""  # the prompt's text, if each answer repeats it
@@ -130,6 +132,7 @@ class Piece(Struct, frozen=True, gc=False):
     text: str
     score: Score | None
     finish: FinishReason | None
+    parts: Sequence[Part] = ()  # what a chat's parser makes of the text
 
 
 class Answer:
@@ -146,6 +149,7 @@ class Answer:
         self._detokenizer = Detokenizer(decoder, order.prompt if order.continues else [])
         self._keep_stop = options.include_stop_str_in_output or options.no_stop_trim
         self._stops = StopStrings([stop for stop in options.stop if stop], keep=self._keep_stop)
+        self.parser = order.parser(self._stops) if order.parser else None
 
     def take(self, event: Deliver) -> Piece:
         self.cached_tokens, options, stops = event.cached_tokens, self.order.options, self._stops
@@ -155,10 +159,14 @@ class Answer:
         place, self.generated = self.generated, self.generated + 1
         text = "" if event.finish == "stop" and not self._keep_stop else self._detokenizer.push(event.token)
         text += self._detokenizer.flush() if event.finish else ""
-        if place >= options.min_tokens:
+        parts: Sequence[Part] = ()
+        if self.parser:  # stop strings bind only what it finds to be content
+            parts = self.parser.push(text, last=bool(event.finish), stoppable=place >= options.min_tokens)
+        elif place >= options.min_tokens:
             text = stops.push(text) + (stops.flush() if event.finish else "")
         self.stopped_by = stops.matched or (event.token if event.finish == "stop" else None)
-        return Piece(self, place, event.token, text, event.score, "stop" if stops.matched else event.finish)
+        finish = "stop" if stops.matched else event.finish
+        return Piece(self, place, event.token, text, event.score, finish, parts)
 
 
 async def next_pieces(

@@ -23,13 +23,13 @@ SMALL_FILES = [
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
-def download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    """The model's folder, with whichever of `patterns` it has."""
+def download(model: str, revision: str | None, patterns: list[str], flag: str = "--model") -> Path:
+    """The model's folder, with whichever of `patterns` it has. `flag` is the one that named it."""
     folder = Path(os.path.expanduser(model))
     if os.path.isdir(folder):
         return folder
     if os.path.exists(folder):
-        raise UserError(f"--model {model} is a file. Give the folder that holds config.json.")
+        raise UserError(f"{flag} {model} is a file. Give the folder that holds config.json.")
     from huggingface_hub import errors, snapshot_download  # slow to import, and few processes need it
 
     try:
@@ -41,13 +41,13 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise UserError(
             f"model {model!r} is neither a folder nor on the hub. "
-            "Check --model, and set HF_TOKEN if the model is private."
+            f"Check {flag}, and set HF_TOKEN if the model is private."
         ) from None
     except Exception as error:  # those of its HTTP client come through as they are
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"model {model!r} is not a folder, and downloading it failed: {cause}\n"
-            "Check --model, the network and the free disk space."
+            f"Check {flag}, the network and the free disk space."
         ) from None
 
 

@@ -1,6 +1,8 @@
 """Reads config.json, and refuses by name whatever the decoder would get wrong."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -101,7 +103,7 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     windows: tuple[int, ...] = ()  # for each layer, the most keys that a query sees, or 0
     latent: Latent | None = None
     experts: Experts | None = None
-    num_nextn_predict_layers: Natural = 0  # stored after the others, and not used
+    num_nextn_predict_layers: Natural = 0  # stored after the others, and only used to draft tokens
     tensor_names: tuple[tuple[str, str], ...] = ()  # pieces of our names, each with the checkpoint's for it
     fp8: Fp8 | None = None  # how the checkpoint is stored
     quantization: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
@@ -115,6 +117,12 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     @property
     def weight_format(self) -> str | None:
         return self.quantization or ("fp8" if self.fp8 else None)
+
+    def with_quantization(self, quantization: str) -> "ModelConfig":
+        """An FP8 checkpoint is served as it is."""
+        if quantization == "auto" or (quantization == "fp8" and self.fp8):
+            return self
+        return msgspec.structs.replace(self, quantization=quantization)
 
     def with_activations(self, activation_dtype: str, *, on_gpu: bool) -> "ModelConfig":
         """A CPU gains nothing by rounding activations, so there it takes the flag."""
@@ -138,18 +146,25 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
 
 
 def read_config(folder: Path) -> ModelConfig:
+    with config_file(folder, "--model") as files:
+        return parse_config(*files)
+
+
+@contextlib.contextmanager
+def config_file(folder: Path, flag: str) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Gives `parse_config`'s arguments, and explains what is then found wrong with them."""
     path = folder / "config.json"
     if not path.exists():
-        raise UserError(f"{folder} has no config.json. Give --model a model in Hugging Face's format.")
+        raise UserError(f"{folder} has no config.json. Give {flag} a model in Hugging Face's format.")
     if (folder / "adapter_config.json").exists():
         raise UserError(
             f"{folder} has an adapter_config.json, and adapters are not supported. "
             "Merge the adapter into the weights, and serve a folder without that file."
         )
     try:
-        return parse_config(read_json(path), read_json(folder / "hf_quant_config.json"))
+        yield read_json(path), read_json(folder / "hf_quant_config.json")
     except (msgspec.ValidationError, ValueError) as error:
-        raise UserError(f"{path}: {error}. Mend the file, or choose another --model.") from None
+        raise UserError(f"{path}: {error}. Mend the file, or choose another {flag}.") from None
 
 
 def parse_config(raw: dict[str, Any], hf_quant_config: dict[str, Any] | None = None) -> ModelConfig:

@@ -1,8 +1,7 @@
 """The one decoder. Its config picks each layer's parts, and they are written against `Kernels`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
@@ -13,6 +12,7 @@ from engine.models.layers.attention import GroupedAttention, LatentAttention, La
 from engine.models.layers.context import ForwardContext
 from engine.models.layers.kv_scales import KVScales
 from engine.models.layers.mlp import Mixture, Mlp
+from engine.models.layers.vocabulary import TokenMatrix
 
 
 class Layer:
@@ -34,8 +34,8 @@ class Decoder:
         self.config, self.kernels, self.group = config, kernels, loader.group
         self.dtype, self.device = loader.dtype, loader.device
         # The largest tensors come first, while there is most room for their copies.
-        self._embedding = kernels.pack(loader.matrix(EMBEDDING))
-        self._head = kernels.pack(loader.matrix(HEAD)) if HEAD in loader.weights.shapes else self._embedding
+        self.embedding = TokenMatrix(loader, EMBEDDING)
+        self.output = TokenMatrix(loader, HEAD) if HEAD in loader.weights.shapes else self.embedding
         self._layers = []
         for place, index in enumerate(layers or range(config.num_hidden_layers)):
             window = config.windows[index] if config.windows else 0
@@ -44,25 +44,35 @@ class Decoder:
         self._norm = loader.vector("model.norm.weight")
         self._rope = rope.frequencies(config).to(self.device), rope.magnitude(config)
 
-    def forward(self, batch: Batch, pool: Tensor, wanted: Tensor | None = None) -> Tensor:
-        """Writes the batch's KV into the pool, and returns the final hidden states: all, or those rows'."""
+    def forward(
+        self,
+        batch: Batch,
+        pool: Tensor,
+        wanted: Tensor | None = None,
+        tap: Callable[[int, Tensor], None] | None = None,
+    ) -> Tensor:
+        """Writes the batch's KV into the pool, and returns the final hidden states: all, or those rows'.
+
+        `tap` is shown the residual after each number of layers, from none to all. It must copy what it keeps.
+        """
         kernels, group, epsilon = self.kernels, self.group, self.config.rms_norm_eps
         context = ForwardContext(batch, kernels.rotation(batch.positions, *self._rope), pool, group)
-        residual = group.embed(
-            batch.tokens, self.config.vocab_size, lambda ids: kernels.embed(ids, self._embedding, self.dtype)
-        )
+        residual = self.embedding.embed(batch.tokens)
         x = None
-        for layer in self._layers:
-            x = layer.attention.forward(kernels.add_norm(x, residual, layer.attention_norm, epsilon), context)
+        for depth, layer in enumerate(self._layers):
+            x = kernels.add_norm(x, residual, layer.attention_norm, epsilon)
+            if tap:
+                tap(depth, residual)
+            x = layer.attention.forward(x, context)
             if wanted is not None and layer is self._layers[-1]:  # no KV depends on the rest
                 x, residual = x[wanted], residual[wanted]
                 if not len(wanted):
                     return x
             x = layer.mlp.forward(kernels.add_norm(x, residual, layer.mlp_norm, epsilon), context)
-        return kernels.add_norm(x, residual, self._norm, epsilon)
+        x = kernels.add_norm(x, residual, self._norm, epsilon)
+        if tap:
+            tap(len(self._layers), residual)
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        ours = self.kernels.linear(hidden, self._head, torch.float32)
-        if self.config.logit_scale != 1:
-            ours *= self.config.logit_scale
-        return self.group.join_columns(ours, self.config.vocab_size)
+        return self.output.logits(hidden, self.config.logit_scale)

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import msgspec
-
 from common import hub
 from common.settings import WorkerSettings
 from engine.models.checkpoint.sharding import check_size
@@ -14,10 +12,7 @@ def download_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
     folder = hub.download(settings.model, settings.revision, hub.SMALL_FILES)
     config = read_config(folder)
     check_size(config, settings.tp)
-    # An FP8 checkpoint is served as it is.
-    if settings.quantization != "auto" and not (settings.quantization == "fp8" and config.fp8):
-        config = msgspec.structs.replace(config, quantization=settings.quantization)
-    return folder, config
+    return folder, config.with_quantization(settings.quantization)
 
 
 def download_model(settings: WorkerSettings) -> tuple[Path, ModelConfig]:

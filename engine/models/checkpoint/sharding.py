@@ -12,7 +12,7 @@ def part(shard: Shard, config: ModelConfig, name: str, shape: tuple[int, ...]) -
     heads = config.num_attention_heads
     match name.split(".")[-2:]:
         case ["embed_tokens" | "lm_head", _]:
-            return shard.share(config.vocab_size), ALL
+            return shard.share(min(config.vocab_size, shape[0])), ALL  # a draft head may score fewer
         case ["q_proj" | "q_b_proj" | "kv_b_proj", _]:
             return shard.share(heads, shape[0] // heads), ALL
         case ["k_proj" | "v_proj", _]:
@@ -32,13 +32,13 @@ def _inner(shard: Shard, width: int) -> slice:
     return shard.share(width // run, run)
 
 
-def check_size(config: ModelConfig, size: int) -> None:
+def check_size(config: ModelConfig, size: int, owner: str = "this model") -> None:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     inner = config.experts.moe_intermediate_size if config.experts else config.intermediate_size
     most = min(heads, inner // 2, config.intermediate_size // 2, config.vocab_size)
     sizes = [each for each in range(1, most + 1) if heads % each == 0 and divides_kv(kv_heads, each)]
     if size not in sizes:
         raise UserError(
-            f"{size} ranks cannot divide this model's {heads} query heads and {kv_heads} KV heads. "
+            f"{size} ranks cannot divide {owner}'s {heads} query heads and {kv_heads} KV heads. "
             f"Choose a tensor-parallel size from: {', '.join(map(str, sizes))}."
         )

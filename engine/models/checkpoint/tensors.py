@@ -21,16 +21,21 @@ def weight_shapes(config: ModelConfig) -> Shapes:
     shapes: Shapes = {EMBEDDING: (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
     if not config.tie_word_embeddings:
         shapes[HEAD] = (config.vocab_size, hidden)
-    attention = _latent_attention(config, config.latent) if config.latent else _attention(config)
     for index in range(config.num_hidden_layers):
-        layer: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        layer |= _under("self_attn", attention)
-        if experts := config.experts_in(index):
-            layer |= _under("mlp", _mixture(config, experts))
-        else:
-            layer |= _under("mlp", _mlp(hidden, config.intermediate_size, config.mlp_bias))
-        shapes |= _under(f"model.layers.{index}", layer)
+        shapes |= layer_shapes(config, index)
     return shapes
+
+
+def layer_shapes(config: ModelConfig, index: int) -> Shapes:
+    hidden = config.hidden_size
+    attention = _latent_attention(config, config.latent) if config.latent else _attention(config)
+    layer: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    layer |= _under("self_attn", attention)
+    if experts := config.experts_in(index):
+        layer |= _under("mlp", _mixture(config, experts))
+    else:
+        layer |= _under("mlp", _mlp(hidden, config.intermediate_size, config.mlp_bias))
+    return _under(f"model.layers.{index}", layer)
 
 
 def is_harmless(config: ModelConfig, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Where a model's tensors come from: safetensors files, or a seed."""
+"""Where a model's tensors come from: its files, or a seed."""
 
 import hashlib
 import logging
@@ -6,27 +6,24 @@ import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch.nn import functional
 
 from common.errors import UserError
-from common.hub import read_json
-from engine.kernels.matrix import FP8, LARGEST, ROWS_AT_ONCE, Matrix
+from engine.kernels.matrix import FP8, LARGEST, Matrix
 from engine.models import fp8
 from engine.models.checkpoint import tensors
+from engine.models.checkpoint.files import weight_files
+from engine.models.checkpoint.stored import WIDE_TYPES, Reader, Stored, survey
 from engine.models.config import ModelConfig
 from engine.parallel.group import ALONE, Group
 
 log = logging.getLogger(__name__)
 
 PROGRESS_EVERY_S = 2.0
-MAPPED_AT_ONCE = 16 << 20
 DIGEST_BLOCK = 32 << 20
 DIGEST_READ = 256 << 10  # so that it is hashed while it is still in the cache
-WIDE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 UNSCALED = torch.ones(1, 1, dtype=torch.float64)
 MISMATCH = "Check that config.json belongs to these weights."
 
@@ -34,8 +31,10 @@ MISMATCH = "Check that config.json belongs to these weights."
 class SeededWeights:
     """Random weights, the same in every process that uses the same kind of device."""
 
-    def __init__(self, config: ModelConfig, device: torch.device) -> None:
-        self.shapes = tensors.weight_shapes(config)
+    def __init__(
+        self, config: ModelConfig, device: torch.device, shapes: tensors.Shapes | None = None
+    ) -> None:
+        self.shapes = shapes or tensors.weight_shapes(config)
         self._device, self._config = device, config
 
     def vector(self, name: str) -> torch.Tensor:
@@ -71,81 +70,28 @@ def _in_blocks(wide: torch.Tensor, height: int, width: int) -> Matrix:
     return Matrix(values, scales, width, height)
 
 
-class Stored(NamedTuple):
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    type: str
+class StoredWeights:
+    """The tensors that `shapes` asks for. It takes them out of `left`, which has them by stored name."""
 
-    def read(self) -> torch.Tensor:
-        return Reader().read(self)
-
-    def equals(self, other: "Stored") -> bool:
-        """In value. The parts are small, since the largest tensors of a model come here."""
-        if self.shape != other.shape:
-            return False
-        parts = (torch.atleast_1d(each.read()).split(ROWS_AT_ONCE) for each in (self, other))
-        return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in zip(*parts, strict=True))
-
-
-class Reader:
-    """Opening a file parses its whole header. But while it is open, its pages stay mapped beside our copy."""
-
-    def __init__(self) -> None:
-        self._path: Path | None = None
-        self._mapped = 0
-
-    def read(self, stored: Stored) -> torch.Tensor:
-        if stored.path != self._path or self._mapped > MAPPED_AT_ONCE:
-            self._path, self._file, self._mapped = stored.path, safe_open(stored.path, "pt"), 0
-        tensor: torch.Tensor = self._file.get_tensor(stored.name)
-        self._mapped += tensor.nbytes
-        return tensor
-
-
-class Checkpoint:
-    """One safetensors file or several. Each tensor is used, known to be harmless, or refused by name."""
-
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self.shapes = tensors.weight_shapes(config)
-        self._config, self._paths = config, _weight_files(folder)
+    def __init__(
+        self, paths: list[Path], config: ModelConfig, shapes: tensors.Shapes, left: dict[str, Stored]
+    ) -> None:
+        self.shapes, self._config, self.paths, self._digest = shapes, config, paths, ""
         self._read: set[str] = set()
         self._reader = Reader()
         self._reported = time.monotonic()
-        left = _survey_all(self._paths)  # by stored name, until something claims them
-        if config.tie_word_embeddings:
-            self._settle_tie(left)
-        names = {name: config.stored_name(name) for name in sorted(self.shapes)}
-        self._stored = {name: left.pop(stored) for name, stored in names.items() if stored in left}
-        self._scales = {name: found for name in self._stored if (found := self._check(name, left))}
-        if missing := [stored for name, stored in names.items() if name not in self._stored]:
+        names = {name: config.stored_name(name) for name in sorted(shapes)}
+        self.stored = {name: left.pop(stored) for name, stored in names.items() if stored in left}
+        self._scales = {name: found for name in self.stored if (found := self._check(name, left))}
+        if missing := [stored for name, stored in names.items() if name not in self.stored]:
             raise UserError(
-                f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}. {MISMATCH}"
+                f"{paths[0].parent} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
+                + MISMATCH
             )
-        self._kv_scales: dict[tuple[int, str], Stored] = {}
-        for name, stored in sorted(left.items()):
-            uses = [use for use in tensors.kv_scale_for(name) if use[0] < config.num_hidden_layers]
-            if not (uses or tensors.is_harmless(config, name)):
-                raise UserError(f"{folder} has {name}, but config.json implies no such tensor. {MISMATCH}")
-            # Where an old kv_scale stands beside a k_scale and a v_scale, those win.
-            self._kv_scales |= {use: stored for use in uses if len(uses) == 1 or use not in self._kv_scales}
-
-    def _settle_tie(self, left: dict[str, Stored]) -> None:
-        """As transformers does: a head stored alone is the embedding too, and one that differs is used."""
-        head, embedding = map(self._config.stored_name, (tensors.HEAD, tensors.EMBEDDING))
-        if head not in left:
-            return
-        if embedding not in left:
-            left[embedding] = left.pop(head)
-        elif left[head].type in WIDE_TYPES and left[head].equals(left[embedding]):
-            del left[head]
-        else:
-            log.warning("config.json ties %s to the embedding, but it differs, so it is used", head)
-            self.shapes[tensors.HEAD] = self.shapes[tensors.EMBEDDING]
 
     def _check(self, name: str, left: dict[str, Stored]) -> tuple[Stored, tuple[int, int]] | None:
         """For an FP8 tensor, claims its scales, and returns them with what each one covers."""
-        path, stored, shape, kind = self._stored[name]
+        path, stored, shape, kind = self.stored[name]
         if shape != (implied := self.shapes[name]):
             raise UserError(
                 f"{stored} in {path} has shape {shape}, but config.json implies {implied}. {MISMATCH}"
@@ -157,9 +103,10 @@ class Checkpoint:
                 f"{stored} in {path} is {kind}. Use weights in {', '.join(WIDE_TYPES)}, "
                 "or in F8_E4M3 with a quantization_config."
             )
-        for scales in filter(None, (left.get(stored + suffix) for suffix in fp8.SCALE_SUFFIXES)):
-            if scales.type in WIDE_TYPES and (cover := fp8.covered(shape, scales.shape, layout)):
-                return left.pop(scales.name), cover
+        for key in (self._config.stored_name(name) + suffix for suffix in fp8.SCALE_SUFFIXES):
+            scales = left.get(key)
+            if scales and scales.type in WIDE_TYPES and (cover := fp8.covered(shape, scales.shape, layout)):
+                return left.pop(key), cover
         raise UserError(
             f"{stored} in {path} is FP8, with no float scales by tensor, channel or block. {MISMATCH}"
         )
@@ -170,7 +117,7 @@ class Checkpoint:
         if time.monotonic() - self._reported > PROGRESS_EVERY_S:
             self._reported = time.monotonic()
             log.info("loading weights: %d of %d tensors", len(self._read), len(self.shapes))
-        return self._reader.read(self._stored[name])
+        return self._reader.read(self.stored[name])
 
     def matrix(self, name: str) -> Matrix:
         if not self.is_fp8(name):
@@ -184,7 +131,34 @@ class Checkpoint:
         return name in self._scales
 
     def is_stored_as(self, name: str, dtype: torch.dtype) -> bool:
-        return WIDE_TYPES.get(self._stored[name].type) == dtype
+        return WIDE_TYPES.get(self.stored[name].type) == dtype
+
+    def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
+        return UNSCALED
+
+    def digest(self, group: Group = ALONE) -> str:
+        """Of its files. Only the first call reads them, and all ranks must make that one together."""
+        self._digest = self._digest or _files_digest(self.paths, group)
+        return self._digest
+
+
+class Checkpoint(StoredWeights):
+    """A whole model. Each tensor is used, known to be harmless, or refused by name."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        paths, shapes = weight_files(folder), tensors.weight_shapes(config)
+        left = survey(paths)
+        if config.tie_word_embeddings and not _settle_tie(config, left):
+            shapes[tensors.HEAD] = shapes[tensors.EMBEDDING]
+        super().__init__(paths, config, shapes, left)
+        self.unused = left
+        self._kv_scales: dict[tuple[int, str], Stored] = {}
+        for name, stored in sorted(left.items()):
+            uses = [use for use in tensors.kv_scale_for(name) if use[0] < config.num_hidden_layers]
+            if not (uses or tensors.is_harmless(config, name)):
+                raise left_over(stored)
+            # Where an old kv_scale stands beside a k_scale and a v_scale, those win.
+            self._kv_scales |= {use: stored for use in uses if len(uses) == 1 or use not in self._kv_scales}
 
     def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
         """The calibrated scale of an FP8 cache's "k" or "v", or 1. In float64, as [kv head or 1][1]."""
@@ -199,49 +173,39 @@ class Checkpoint:
             )
         return scale
 
-    def digest(self, group: Group = ALONE) -> str:
-        """Each rank hashes its share of the files' blocks. The result is the same for any number of ranks."""
-        blocks = [(path, at) for path in self._paths for at in range(0, path.stat().st_size, DIGEST_BLOCK)]
-        ours = group.shard.share(len(blocks))
-        digests = torch.zeros(len(blocks), 32, dtype=torch.int32)
-        with ThreadPoolExecutor(4) as threads:
-            for index, digest in enumerate(threads.map(_block_digest, blocks[ours]), ours.start):
-                digests[index] = torch.tensor(list(digest))
-        return hashlib.sha256(group.sum(digests.to(group.device)).cpu().numpy().tobytes()).hexdigest()
+
+Weights = StoredWeights | SeededWeights
 
 
-Weights = Checkpoint | SeededWeights
-
-
-def _survey_all(paths: list[Path]) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
-    for each in (each for path in paths for each in _survey(path)):
-        if (first := found.setdefault(each.name, each)) is not each and not first.equals(each):
-            raise UserError(f"{each.name} differs in {first.path} and {each.path}. Download them again.")
-    return found
-
-
-def _survey(path: Path) -> list[Stored]:
-    try:
-        with safe_open(path, "pt") as file:
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return [
-                Stored(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in parts.items()
-            ]
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read {path}: {error}. Download it again.") from None
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if isinstance(homes := read_json(index).get("weight_map"), dict):
-        return [folder / name for name in sorted(set(map(str, homes.values())))]
-    raise UserError(
-        f"{folder} has neither model.safetensors nor a {index.name} that lists its shards. "
-        "Convert the weights to safetensors, or use --load-format dummy for random ones."
+def left_over(stored: Stored) -> UserError:
+    return UserError(
+        f"{stored.path.parent} has {stored.name}, but config.json implies no such tensor. {MISMATCH}"
     )
+
+
+def _settle_tie(config: ModelConfig, left: dict[str, Stored]) -> bool:
+    """Whether the tie holds. As in transformers, a head stored alone is the embedding too."""
+    head, embedding = map(config.stored_name, (tensors.HEAD, tensors.EMBEDDING))
+    if head not in left:
+        return True
+    if embedding not in left:
+        left[embedding] = left.pop(head)
+    elif left[head].type in WIDE_TYPES and left[head].equals(left[embedding]):
+        del left[head]
+    else:
+        log.warning("config.json ties %s to the embedding, but it differs, so it is used", head)
+    return head not in left
+
+
+def _files_digest(paths: list[Path], group: Group) -> str:
+    """Each rank hashes its share of the files' blocks. The result is the same for any number of ranks."""
+    blocks = [(path, at) for path in paths for at in range(0, path.stat().st_size, DIGEST_BLOCK)]
+    ours = group.shard.share(len(blocks))
+    digests = torch.zeros(len(blocks), 32, dtype=torch.int32)
+    with ThreadPoolExecutor(4) as threads:
+        for index, digest in enumerate(threads.map(_block_digest, blocks[ours]), ours.start):
+            digests[index] = torch.tensor(list(digest))
+    return hashlib.sha256(group.sum(digests.to(group.device)).cpu().numpy().tobytes()).hexdigest()
 
 
 def _block_digest(block: tuple[Path, int]) -> bytes:

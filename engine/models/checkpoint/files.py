@@ -1,0 +1,40 @@
+"""Which files hold a model's weights, and what is in them, without torch."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from common.errors import UserError
+from common.hub import read_json
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLE = "pytorch_model.bin"  # only EAGLE-3 heads are read from it
+
+
+def has_safetensors(folder: Path) -> bool:
+    return (folder / SINGLE).exists() or (folder / INDEX).exists()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (single := folder / SINGLE).exists():
+        return [single]
+    return [folder / name for name in sorted(set(map(str, _homes(folder).values())))]
+
+
+def tensor_names(folder: Path) -> set[str]:
+    if not (single := folder / SINGLE).exists():
+        return set(_homes(folder))
+    try:
+        with safe_open(single, "numpy") as file:
+            return set(file.keys())
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {single}: {error}. Download it again.") from None
+
+
+def _homes(folder: Path) -> dict[str, object]:
+    if isinstance(homes := read_json(folder / INDEX).get("weight_map"), dict) and homes:
+        return homes
+    raise UserError(
+        f"{folder} has neither {SINGLE} nor a {INDEX} that lists its shards. "
+        "Convert the weights to safetensors, or use --load-format dummy for random ones."
+    )

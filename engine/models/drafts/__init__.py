@@ -1,0 +1,1 @@
+"""The models that draft tokens for speculative decoding."""

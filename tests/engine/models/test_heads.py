@@ -1,0 +1,66 @@
+"""The heads' arithmetic, against transformers."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
+
+from tests.engine.models.heads import Drafting, chained, plain_eagle3_logits
+from tests.support.drafts import add_nextn, save_eagle3, seeded_eagle3
+from tests.support.models import save_model
+
+TOKENS = random.Random(0).choices(range(500), k=40)
+WINDOW = {"layer_types": ["sliding_attention"], "sliding_window": 9}
+EAGLES = {
+    "sglang": ("sglang", {"taps": (1, 3, 7)}),
+    "authors": ("authors", {"taps": (2, 3, 4)}),
+    "narrower": ("sglang", {"layer": {"hidden_size": 64}, "own_embedding": True, "bias": True}),
+    "whole-vocabulary": ("sglang", {"reduced": False, "taps": (2, 5), "norm_before_fc": True}),
+    "speculators": ("speculators", {"norm_before_residual": True, "own_embedding": True}),
+    "eagle-3.1": ("speculators", {"fc_norm": True, "norm_output": True, "layer": {"model_type": "qwen3"}}),
+    "window": ("speculators", {"layer": WINDOW | {"attention_bias": True}}),
+}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"), "llama", num_hidden_layers=7, initializer_range=0.1)
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    return add_nextn(save_model(tmp_path_factory.mktemp("deepseek"), "deepseek_v3"))
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", EAGLES)
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+def test_eagle3_gives_the_logits_of_transformers_parts(llama, tmp_path, variant, kernels):
+    layout, options = EAGLES[variant]
+    ours = Drafting(llama, save_eagle3(tmp_path, llama, layout, **options), kernels=kernels).chained(TOKENS)
+    assert_close(ours, plain_eagle3_logits(seeded_eagle3(llama, **options), llama, TOKENS))
+
+
+def mtp_logits(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    # transformers looks for the layer only where the published model has it, and makes it as its first.
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\..*"]
+    model.config.first_k_dense_replace = 0
+    mtp = MtpModel.from_pretrained(model).eval()
+
+    def step(ids, states):
+        states = mtp.forward_layer(0, states, 1 + torch.arange(ids.shape[1])[None], None, input_ids=ids)
+        return states, mtp.shared_head(states)
+
+    with torch.inference_mode():
+        return chained(step, TOKENS, model.model(torch.tensor([TOKENS])).last_hidden_state)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+def test_nextn_gives_the_logits_of_transformers_mtp_model(deepseek, kernels):
+    assert_close(Drafting(deepseek, kernels=kernels).chained(TOKENS), mtp_logits(deepseek))

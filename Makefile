@@ -19,7 +19,7 @@ BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner tran
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench bench-gpu run install test test-combinations test-gpu test-fake-cuda test-rdma test-clients simulate lint docs $(BENCHMARKS)
-.PHONY: wheelhouse unpack-wheels
+.PHONY: bench-speculation wheelhouse unpack-wheels
 
 run: install
 	exec $(BIN)/kvbaton up $(ARGS)
@@ -75,6 +75,9 @@ docs: install
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-speculation: install
+	$(BIN)/python -m benchmarks.speculation $(ARGS)
 
 bench-gpu: unpack-wheels
 	@$(GPU_ENV) $(GPU_PYTHON) -m tests.support.gpu_ready

@@ -2,13 +2,11 @@
 
 import argparse
 import contextlib
-import os
-import signal
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.peers import goodput, install, report
+from benchmarks.peers import command, goodput, install, report
 from benchmarks.peers.limits import Gauge, Work
 from benchmarks.peers.record import Conditions, Record, resume
 from benchmarks.peers.rows import ROWS
@@ -16,7 +14,6 @@ from benchmarks.peers.setups import OURS, PEERS, SERVERS, UNSPLIT, Bench
 from benchmarks.peers.tuning import Tuning
 from benchmarks.peers.turns import Turns
 from common import hub
-from common.errors import UserError
 from common.flags import duration
 from common.settings import DEFAULT_MODEL
 from kvbaton.bench.serve.results import Slo
@@ -26,9 +23,7 @@ CLOSING_S = 20.0  # to end the servers and write the results
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    allowed, rows = sorted(os.sched_getaffinity(0)), [*ROWS, "goodput"]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvbaton/peers")
-    parser = argparse.ArgumentParser("make bench", description=__doc__, allow_abbrev=False)
+    rows, parser = [*ROWS, "goodput"], command.parser("make bench", __doc__)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a folder, or a name on the hub (default: %(default)s)")
     add(
@@ -44,15 +39,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--minutes", type=float, default=15.0, help="goodput gets what is left of them (default: %(default)g)"
     )
     add("--add", action="store_true", help="keep the earlier figures that this run does not measure again")
-    add("--cores", nargs="+", type=int, default=allowed[:2], help="the servers' (default: the first two)")
     add("--ttft-slo", type=duration, default=10.0, help="for goodput, in seconds (default: %(default)s)")
     add("--itl-slo", type=duration, default=0.5, help="for goodput, in seconds (default: %(default)s)")
-    add("--cache", type=Path, default=cache, help="where the peers are kept (default: %(default)s)")
     add("--out", type=Path, help=f"(default: {RESULTS}, or for another model a folder in it)")
     options = parser.parse_args(arguments)
-    options.cores, options.rows = sorted(set(options.cores)), [row for row in rows if row in options.rows]
-    if len(options.cores) < 2 or not set(options.cores) <= set(allowed):
-        parser.error(f"--cores needs two or more of {allowed}")
+    options.rows = [row for row in rows if row in options.rows]
+    command.check_cores(parser, options)
     if not (options.minutes > 0 and (options.rounds is None or options.rounds > 0)):
         parser.error("--minutes and --rounds must be above 0")
     options.out = options.out or RESULTS / (
@@ -72,8 +64,7 @@ def run(options: argparse.Namespace) -> int:
     tunings = {server: Tuning(bench, server) for server in options.servers}
     plan = {server: tuning.choose(options.rows, slo) for server, tuning in tunings.items()}
     deadline = time.monotonic() + 60 * options.minutes - CLOSING_S
-    # This process is the client. It keeps off the servers' cores if there are others.
-    os.sched_setaffinity(0, os.sched_getaffinity(0) - set(bench.cores) or bench.cores)
+    command.keep_off(bench.cores)
     gauge, turns = Gauge(bench.cores), Turns(bench, plan)
     try:
         with contextlib.closing(turns):
@@ -114,10 +105,4 @@ def _write(record: Record, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended too
-    try:
-        sys.exit(run(parse(sys.argv[1:])))
-    except (UserError, OSError) as error:
-        sys.exit(f"make bench: {error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    command.main("make bench", lambda: run(parse(sys.argv[1:])))

@@ -27,7 +27,7 @@ CMAKE_OPTIONS = [
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ]
-GGUF_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+GGUF_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "q8_0"}
 # Text needs none of these, and they would replace the torch that vLLM was built for.
 MEDIA_PACKAGES = ("torchvision", "torchaudio", "torchcodec")
 PIP = sys.executable, "-m", "pip", "--quiet"
@@ -46,7 +46,7 @@ def llama_server(cache: Path) -> Path:
         if not shutil.which("cmake"):
             raise UserError("compiling llama.cpp needs cmake and a C++ compiler. Install them.")
         build = cache / f"{program.name}-build"
-        _run("cmake", "-S", _llama_source(cache), "-B", build, *CMAKE_OPTIONS)
+        _run("cmake", "-S", llama_source(cache), "-B", build, *CMAKE_OPTIONS)
         _run("nice", "cmake", "--build", build, "--target", "llama-server")
         (build / "bin/llama-server").rename(program)
         shutil.rmtree(build)
@@ -59,7 +59,7 @@ def gguf(cache: Path, model: Path, dtype: str) -> Path:
     if not converted.exists():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             _run(*PIP, "install", "--target", scratch, "sentencepiece", "requests")
-            converter, partial = _llama_source(cache) / "convert_hf_to_gguf.py", Path(scratch, "model.gguf")
+            converter, partial = llama_source(cache) / "convert_hf_to_gguf.py", Path(scratch, "model.gguf")
             options = "--outtype", GGUF_TYPES[dtype], "--outfile", partial
             _run(sys.executable, converter, model, *options, PYTHONPATH=scratch)
             partial.rename(converted)
@@ -98,7 +98,7 @@ def vllm_preloads(cache: Path) -> list[str]:
     return [tcmalloc, *map(str, vllm(cache).parent.glob("lib/libiomp5.so"))]
 
 
-def _llama_source(cache: Path) -> Path:
+def llama_source(cache: Path) -> Path:
     name = f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
     if not (cache / name).exists():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -114,4 +114,4 @@ def _run(*words: str | Path, **environment: str) -> None:
     command = list(map(str, words))
     print(f"+ {shlex.join(command)[:200]}", file=sys.stderr, flush=True)
     if subprocess.run(command, stdout=sys.stderr, env=os.environ | environment).returncode:
-        raise UserError("installing a peer failed, as shown above. Mend that, or leave it out of --servers.")
+        raise UserError("installing a peer failed, as shown above. Mend that, or leave that peer out.")

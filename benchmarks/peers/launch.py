@@ -29,11 +29,12 @@ class Running:
         self._workers, self._pool_bytes = SERVERS[server].workers, setup.kv_bytes(bench.work)
         self._roots: list[psutil.Process] = []
         self._turns_s = self._foreign_s = 0.0
-        self.log = bench.cache / "logs" / f"{server} {setup}.log".replace(",", "").replace(" ", "-")
+        self.url = f"http://{LOOPBACK}:{self._programs[-1].port}"
+        name = re.sub(r"[^\w.]+", "-", f"{server} {setup}")[:200]
+        self.log = bench.cache / "logs" / f"{name}.log"
 
     def client(self, timeout: float = 600.0) -> Client:
-        url = f"http://{LOOPBACK}:{self._programs[-1].port}"
-        return Client(url, model=str(self._bench.model), timeout=timeout)
+        return Client(self.url, model=str(self._bench.model), timeout=timeout)
 
     def start(self) -> float:
         """Gives the seconds until its first answer."""

@@ -45,7 +45,7 @@ def _figures(record: Record) -> str:
         if values := spans(record, figure):
             cells = [_span(values[name]) if name in values else "-" for name in servers]
             rows.append([line.title, *cells, _number(limits[figure]) if figure in limits else ""])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def _targets(record: Record) -> str:
@@ -54,7 +54,7 @@ def _targets(record: Record) -> str:
         line = LINES[each.figure]
         target = f"{'≥' if line.more_is_better else '≤'} {each.target:.3g}"
         rows.append([line.title, each.against, _span(each.ratio), target, each.outcome])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def _setups(record: Record) -> str:
@@ -63,7 +63,7 @@ def _setups(record: Record) -> str:
     for figure, line in LINES.items():
         if line.of_peer and (counted := best(record, figure)).keys() & tuned:
             rows.append([line.title, *(counted[name].setup if name in counted else "-" for name in tuned)])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def _notes(record: Record) -> list[str]:
@@ -102,7 +102,7 @@ def _servers(record: Record) -> list[str]:
     return [name for name in SERVERS if any(each.server == name for each in record.measurements)]
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     """Nothing, if it has only its two rows of heading."""
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) if len(rows) > 2 else ""
 

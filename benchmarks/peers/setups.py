@@ -3,7 +3,7 @@
 import json
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -39,13 +39,20 @@ class Program(NamedTuple):
     environment: dict[str, str]
 
 
+class Drafter(NamedTuple):
+    title: str
+    flags: Callable[[Bench], Sequence[object]]  # installs what is missing
+
+
 class Setup(NamedTuple):
     dtype: str = ""  # empty for the model's own
     options: tuple[str, ...] = ()
     chunk: int = 0  # prompt tokens in a step, or 0 for the server's default
+    drafter: Drafter | None = None  # without one, the server does not speculate
 
     def __str__(self) -> str:
-        parts = self.dtype, *self.options, f"chunks of {self.chunk}" if self.chunk else ""
+        chunks = f"chunks of {self.chunk}" if self.chunk else ""
+        parts = self.dtype, *self.options, chunks, self.drafter.title if self.drafter else ""
         return ", ".join(filter(None, parts)) or "defaults"
 
     def kv_bytes(self, work: Work) -> int:
@@ -70,6 +77,7 @@ def llama_cpp(bench: Bench, setup: Setup) -> list[Program]:
         *("--cache-ram", 0),  # saving finished prompts costs time, and none comes twice
         *("--flash-attn", "off" if NO_FLASH in setup.options else "on"),
         *(("--batch-size", setup.chunk, "--ubatch-size", setup.chunk) if setup.chunk else ()),
+        *((*setup.drafter.flags(bench), "--metrics") if setup.drafter else ()),
     ]
     return [_listening(words)]
 
@@ -96,12 +104,12 @@ def vllm_split(bench: Bench, setup: Setup) -> list[Program]:
     return [prefill, decode, _listening(router)]
 
 
-def kvbaton(bench: Bench, _: Setup) -> list[Program]:
-    return [_kvbaton(bench, NO_SPECULATION, "--prefill=0")]
+def kvbaton(bench: Bench, setup: Setup) -> list[Program]:
+    return [_kvbaton(bench, setup, "--prefill=0")]
 
 
-def kvbaton_split(bench: Bench, _: Setup) -> list[Program]:
-    return [_kvbaton(bench, NO_SPECULATION)]
+def kvbaton_split(bench: Bench, setup: Setup) -> list[Program]:
+    return [_kvbaton(bench, setup)]
 
 
 SERVERS = {
@@ -127,7 +135,8 @@ def _vllm(bench: Bench, setup: Setup, cores: list[int], *flags: object) -> Progr
         *("--max-num-seqs", 2 * CLIENTS, "--kv-cache-memory-bytes", setup.kv_bytes(bench.work)),
         *(("--max-num-batched-tokens", setup.chunk) if setup.chunk else ()),
         *(() if COMPILED in setup.options else ("--enforce-eager",)),
-        *("--disable-log-stats", "--disable-uvicorn-access-log", *flags),
+        *(setup.drafter.flags(bench) if setup.drafter else ("--disable-log-stats",)),  # they count drafts
+        *("--disable-uvicorn-access-log", *flags),
     ]
     environment = {
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
@@ -138,8 +147,9 @@ def _vllm(bench: Bench, setup: Setup, cores: list[int], *flags: object) -> Progr
     return _listening(words, VLLM_ENVIRONMENT | environment)
 
 
-def _kvbaton(bench: Bench, *flags: str) -> Program:
-    words = [sys.executable, "-P", "-m", "kvbaton", "up", "--model", bench.model, *flags]
+def _kvbaton(bench: Bench, setup: Setup, *flags: str) -> Program:
+    speculation = setup.drafter.flags(bench) if setup.drafter else [NO_SPECULATION]
+    words = [sys.executable, "-P", "-m", "kvbaton", "up", "--model", bench.model, *speculation, *flags]
     return _listening(words, {"CUDA_VISIBLE_DEVICES": ""})
 
 

@@ -20,7 +20,8 @@ from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
-from engine.runner.runner import Runner, allocate_pool
+from engine.runner.pools import allocate_pool
+from engine.runner.runner import Runner
 from engine.scheduler.step import Draw, Kind, Span
 
 PAGE_SIZE = 16

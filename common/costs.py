@@ -12,8 +12,19 @@ class Shape(NamedTuple):
 
     prompt_tokens: int = 0
     pairs: int = 0  # of a prompt token, and a token that it attends to
-    streams: int = 0  # sequences that compute one token
+    streams: int = 0  # sequences that compute one token, besides any drafts
     context: int = 0  # the tokens that those attend to
+    verifies: int = 0  # 1 if there are any drafts
+    drafts: int = 0
+    draft_passes: int = 0  # of a draft model
+
+
+class DraftCosts(NamedTuple):
+    """What drafts add to a step, in seconds for each of a shape's last terms. Zero until it is measured."""
+
+    verify: float = 0.0
+    draft: float = 0.0
+    draft_pass: float = 0.0
 
 
 class Costs(Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,8 +66,9 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
         )
 
     def of_step(self, shape: Shape) -> float:
+        """A draft counts as a stream that has no context of its own to read."""
         prompts = shape.prompt_tokens * self.prompt_token + shape.pairs * self.attention_pair
-        return prompts + self.of_streams(shape.streams, shape.context)
+        return prompts + self.of_streams(shape.streams + shape.drafts, shape.context)
 
     def of_streams(self, streams: int, context: int) -> float:
         """A step that prefills nothing."""

@@ -1,6 +1,9 @@
 """Compiles grammars for one vocabulary. Load balancers do it to refuse bad ones, and workers to obey them."""
 
+import copy
+import math
 from time import thread_time
+from typing import Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -55,8 +58,7 @@ class Progress:
         self._tokens: list[int] = []
         self._seconds_left = RENEW_AFTER_S
 
-    def mask_after(self, fresh: list[int]) -> bytes:
-        """A bit for each token that may come next. Raises GrammarError."""
+    def advance(self, fresh: list[int]) -> None:
         if self._seconds_left < 0:
             began, self._matcher = thread_time(), self._start.deep_copy()
             self._matcher.consume_tokens(self._tokens)
@@ -65,7 +67,22 @@ class Progress:
         began = thread_time()
         self._tokens += fresh
         self._matcher.consume_tokens(fresh)
+        self._seconds_left -= thread_time() - began
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next. Raises GrammarError."""
+        began = thread_time()
         mask = self._matcher.compute_bitmask()
         self._seconds_left -= thread_time() - began
         check(self._matcher)
         return mask
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def trial(self) -> Self:
+        """A copy, for a few tokens that may be taken back. Not every grammar can be rolled back."""
+        trial = copy.copy(self)
+        trial._matcher, trial._tokens, trial._seconds_left = self._matcher.deep_copy(), [], math.inf
+        return trial

@@ -71,6 +71,14 @@ class Peer(Struct, frozen=True):
     id: str
     control: str  # a ZeroMQ address
     transports: list[bytes]  # a kvtransfer endpoint for each rank, which the load balancer passes on unread
+    drafter: str = ""  # names its draft model, if it has one. Only workers with the same one share its KV
+    pages: int = 0  # in its pool, after which that KV lies
+
+
+class Speculation(Struct, frozen=True):
+    algorithm: str = "off"  # the one that `auto` came to
+    most: int = 0  # drafts for one stream in one step
+    exact: bool = False  # it drafts that many, whatever they cost
 
 
 class Greeting(Struct, frozen=True):
@@ -103,6 +111,7 @@ class WorkerInfo(Struct, frozen=True):
     dummy: bool = False  # its weights are random
     kernel_choices: dict[str, str] = {}  # the candidate that it took for each decision
     kernels_dropped: list[str] = []  # each that failed its check, with the reason
+    speculation: Speculation = Speculation()
 
     @property
     def max_tokens(self) -> int:
@@ -134,6 +143,8 @@ class Counters(Struct):
     prompt_tokens_borrowed: int = 0
     context_tokens: int = 0  # the length of the sequence, for each token generated
     busy_seconds: float = 0.0
+    tokens_drafted: int = 0
+    tokens_accepted: int = 0
 
 
 class Others(Struct, frozen=True, array_like=True):

@@ -1,16 +1,24 @@
 """A request's life on a decode worker: claimed, pulled or prefilled, then decoded, and perhaps migrated."""
 
+from collections.abc import Collection
+
 from common.messages import Migrating, Token
 from decode import policy
 from decode.choices import fork
-from engine.scheduler.role import Role, Work
+from decode.speculation.speculator import Speculator
+from engine.scheduler.lifecycle import Lifecycle
+from engine.scheduler.role import Drafts, Ready, Role, Work
 from engine.scheduler.sequence import UNCACHED, Destination, Origin, Sequence, State
-from engine.scheduler.step import STREAM, Kind, Sample, Samples
+from engine.scheduler.step import STREAM, VERIFY, Kind, Sample, Samples
 from kvtransfer.pulls import Commit
 
 
 class DecodeRole(Role):
     name = "decode"
+
+    def __init__(self, life: Lifecycle) -> None:
+        super().__init__(life)
+        self._speculator = Speculator(life)
 
     def refusal(self, sequence: Sequence) -> str | None:
         if sequence.destination is Destination.HANDOFF:
@@ -39,6 +47,12 @@ class DecodeRole(Role):
                 life.tell(sequence.balancer, Migrating(sequence.job.id, sequence.attempt))
         return work
 
+    def drafts(self, step: Collection[Sequence], ready: Ready) -> Drafts:
+        return self._speculator.drafts(step, ready)
+
+    def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        self._speculator.verified(sequence, drafted, accepted)
+
     def commit(self, sequence: Sequence, commit: Commit) -> None:
         sampled, vocabulary = commit.trailer, range(self.life.info.vocab_size)
         if len(sampled) < sequence.width or not all(each in vocabulary for each in sampled):
@@ -51,6 +65,12 @@ class DecodeRole(Role):
     def stepped(self, sequence: Sequence, kind: Kind, samples: Samples, now: float) -> list[Token]:
         if kind is STREAM:
             return [self._stream(sequence, samples[0])]
+        if kind is VERIFY:
+            tokens = []
+            for sample in samples:
+                self.roster.advance(sequence, sequence.length)
+                tokens.append(self._stream(sequence, sample))
+            return tokens
         if kind is Kind.HANDOFF:
             return self.life.hand_off(sequence, samples, now)
         if kind is Kind.FIRST:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvtransfer.protocol import Claim, Closed, Limits, Offer, Release, ToReceiver, ToSource
+from kvtransfer.protocol import Claim, Closed, Extra, Limits, Offer, Release, ToReceiver, ToSource
 
 
 class Reply(NamedTuple):
@@ -38,10 +38,12 @@ class _Hold:
     pages: list[int] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)
     trailer: list[int] | None = None
+    extras: Sequence[Extra | None] = ()
     receiver: bytes | None = None
 
     def offer(self, key: str, first: int) -> Offer:
-        return Offer(key, first, self.pages[first:], self.checksums[first:], self.trailer)
+        extras = list(self.extras[first:])
+        return Offer(key, first, self.pages[first:], self.checksums[first:], self.trailer, extras)
 
 
 class Holds:
@@ -65,11 +67,13 @@ class Holds:
             hold.flushed = True
 
     def offer(
-        self, key: str, ready: list[int], checksums: list[int], trailer: list[int] | None, now: float
-    ) -> list[HoldAction]:
+        self, key: str, ready: list[int], checksums: list[int], trailer: list[int] | None, now: float,
+        extras: Sequence[Extra | None] = (),
+    ) -> list[HoldAction]:  # fmt: skip
         """`ready` is all the pages that are final so far. A trailer says that there will be no more."""
         hold = self._holds[key]
         first, hold.pages, hold.checksums, hold.trailer = len(hold.pages), ready, checksums, trailer
+        hold.extras = extras
         if trailer is not None:
             hold.deadline = now + self._limits.deadline
         actions: list[HoldAction] = [Expose(ready[first:], +1)] if ready[first:] else []

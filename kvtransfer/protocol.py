@@ -15,6 +15,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+# A page may have an optional part, which a receiver can do without. This is its label and its checksum.
+Extra = tuple[int, int]
 
 
 class Limits(Struct, frozen=True):
@@ -44,6 +46,7 @@ class Offer(Message, frozen=True):
     pages: list[int]
     checksums: list[int]  # one for each, made where the page was computed
     trailer: list[int] | None  # set once the hold is complete; passed through unread
+    extras: list[Extra | None] = []  # one for each page, or none at all
 
 
 class Release(Message, frozen=True):

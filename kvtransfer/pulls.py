@@ -1,12 +1,23 @@
 """The receiver's side of a handoff. No I/O: events and the time go in, and actions come out."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
-from kvtransfer.protocol import Claim, ClaimPrefix, Closed, Limits, Offer, Release, ToReceiver, ToSource
+from kvtransfer.protocol import (
+    Claim,
+    ClaimPrefix,
+    Closed,
+    Extra,
+    Limits,
+    Offer,
+    Release,
+    ToReceiver,
+    ToSource,
+)
 from kvtransfer.strikes import Strikes
 
 MAX_STUCK_READS = 16  # of one source. Up to then it is tried again, since another backend may work
@@ -27,6 +38,7 @@ class Read(NamedTuple):
     remote: list[int]
     local: list[int]
     checksums: list[int]  # that the pages should have
+    extras: Sequence[Extra | None] = ()  # one for each page, unless none has any
 
 
 class Commit(NamedTuple):
@@ -88,6 +100,7 @@ class _Pull:
     phase: _Phase = _Phase.WAITING
     remote: list[int] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)
+    extras: dict[int, Extra | None] = field(default_factory=dict)  # by a page's place
     trailer: list[int] | None = None
     local: list[int] = field(default_factory=list)
     started: int = 0  # the leading pages that need no further read
@@ -195,6 +208,7 @@ class Pulls:
             # An offer past a gap follows a lost one. The next Claim asks for both again.
             case Offer(first=first, pages=pages) if first <= len(pull.remote):
                 pull.heard = now
+                pull.extras.update(zip(range(first, first + len(pages)), message.extras, strict=False))
                 pull.checksums += message.checksums[len(pull.remote) - first :]
                 pull.remote += pages[len(pull.remote) - first :]
                 if message.trailer is not None:
@@ -282,6 +296,8 @@ class Pulls:
             return []
         read_id, part = next(self._read_ids), slice(pull.started, offered)
         read = Read(read_id, pull.source, pull.remote[part], pull.local[part], pull.checksums[part])
+        if pull.extras and any(extras := list(map(pull.extras.get, range(pull.started, offered)))):
+            read = read._replace(extras=extras)
         pull.started, pull.began = offered, min(pull.began, now)
         pull.pulled += len(read.local)
         pull.reads.add(read.id)

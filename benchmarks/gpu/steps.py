@@ -36,7 +36,7 @@ def steps(sizes: Sizes, model: Json, idle: bool = False, **changes: object) -> I
     runner = loaded.runner
     for pages in runner.pool.split(256):  # a card multiplies zeros faster
         pages.copy_(torch.randn(pages.shape, device=pages.device))
-    work = Work(runner.model.config, loaded.layout, runner.model.dtype.itemsize)
+    work = Work(runner.model.config, loaded.groups[0], runner.model.dtype.itemsize)
     for name, contexts in sizes.contexts().items():
         step = _spans(runner, Kind.STREAM, contexts)
         seconds = median_time(partial(runner.run, step, step), 20)  # with the next queued, as in a worker

@@ -8,6 +8,8 @@ import msgspec
 from engine.models.config import ModelConfig
 from engine.parallel.shard import Shard
 
+GROUP_ALIGNMENT = 256
+
 
 class HeadRun(NamedTuple):
     """Some neighbouring heads of a page, in bytes, and the source's rank that has them."""
@@ -60,3 +62,15 @@ class KVLayout(msgspec.Struct, frozen=True):
                 heads = first - theirs.start, first - ours.start, end - first
                 runs.append(HeadRun(rank, *(count * head_bytes for count in heads)))
         return runs
+
+
+def group_offsets(groups: list[KVLayout], pages: int) -> list[int]:
+    """Where each cache group's pages begin in a rank's buffer, and then where that ends.
+
+    The model's own come first, so a peer finds those whatever optional groups follow.
+    """
+    offsets, end = [], 0
+    for layout in groups:
+        offsets.append(end + -end % GROUP_ALIGNMENT)
+        end = offsets[-1] + pages * layout.page_bytes
+    return [*offsets, end]

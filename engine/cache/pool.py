@@ -5,6 +5,9 @@ from collections.abc import Iterable, Reversible
 
 from common.messages import PageCounts
 
+# Says that a page has a draft model's KV too: the next token that it was made for, and its checksum.
+DraftMark = tuple[int, int]
+
 
 class PagePool:
     """A page is free, cached (named, and nobody's), in use, or in quarantine."""
@@ -21,6 +24,7 @@ class PagePool:
         self.names = self._by_name.keys()
         self._changes: dict[bytes, bool] = {}
         self._checksums = [0] * total  # right for each page that is full or on offer
+        self.draft_marks: dict[int, DraftMark] = {}  # a page loses its mark when it is used again
         self.era = 0  # flushes so far. KV from an earlier one must not be named
 
     def take_changes(self) -> dict[bytes, bool]:
@@ -51,6 +55,8 @@ class PagePool:
         pages = hits + [self._free.pop() if self._free else self._evict() for _ in range(count)]
         for page in pages:
             self._references[page] += 1
+        for page in pages[len(hits) :] if self.draft_marks else ():
+            self.draft_marks.pop(page, None)
         return pages
 
     def share(self, pages: list[int], owners: int) -> None:
@@ -86,6 +92,9 @@ class PagePool:
 
     def checksums_of(self, pages: list[int]) -> list[int]:
         return [self._checksums[page] for page in pages]
+
+    def draft_marks_of(self, pages: list[int]) -> list[DraftMark | None]:
+        return list(map(self.draft_marks.get, pages)) if self.draft_marks else []
 
     def flush(self) -> None:
         self.era += 1

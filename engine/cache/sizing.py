@@ -19,35 +19,36 @@ class Memory(NamedTuple):
     free: int | None = None  # on a GPU, once it has the weights and a step's working memory
 
 
-def pool_pages(settings: WorkerSettings, layout: KVLayout, memory: Memory, context: int) -> int:
+def pool_pages(settings: WorkerSettings, groups: list[KVLayout], memory: Memory, context: int) -> int:
+    page_bytes, page_size = sum(each.page_bytes for each in groups), groups[0].page_size
     fraction = settings.mem_fraction_static or DEFAULT_FRACTION[memory.device]
     # Each rank has a GPU of its own, but a node's ranks share its host memory.
     sharers = settings.workers_per_device * (len(settings.local_ranks) if memory.device == "cpu" else 1)
     share = int(memory.total * fraction / sharers)
-    fits = (share - memory.weights) // layout.page_bytes
-    wanted = -(-(settings.kv_cache_tokens or 1) // layout.page_size)
+    fits = (share - memory.weights) // page_bytes
+    wanted = -(-(settings.kv_cache_tokens or 1) // page_size)
     if wanted > fits:
         sharing = f", shared by {sharers} processes" if sharers > 1 else ""
-        cure = f"Lower --kv-cache-tokens to {fits * layout.page_size}" if fits > 0 else "Use a smaller model"
+        cure = f"Lower --kv-cache-tokens to {fits * page_size}" if fits > 0 else "Use a smaller model"
         raise UserError(
             f"too little memory: the weights need {size(memory.weights)} and the KV pool "
-            f"{size(wanted * layout.page_bytes)}, but this worker may use {size(share)} "
+            f"{size(wanted * page_bytes)}, but this worker may use {size(share)} "
             f"({fraction:g} of {size(memory.total)}{sharing}). {cure}, or raise --mem-fraction-static."
         )
     if memory.free is not None:
-        fits = min(fits, (memory.free - RESERVE) // layout.page_bytes)
+        fits = min(fits, (memory.free - RESERVE) // page_bytes)
         if wanted > fits:
-            cure = f"--kv-cache-tokens to {fits * layout.page_size}" if fits > 0 else "--chunked-prefill-size"
+            cure = f"--kv-cache-tokens to {fits * page_size}" if fits > 0 else "--chunked-prefill-size"
             raise UserError(
                 f"too little free memory: the weights and one step leave {size(memory.free)}, but the "
-                f"KV pool needs {size(wanted * layout.page_bytes)} and graphs and transports "
+                f"KV pool needs {size(wanted * page_bytes)} and graphs and transports "
                 f"{size(RESERVE)}. Stop what else uses the GPU, or lower {cure}."
             )
     if settings.kv_cache_tokens:
         return wanted
     if memory.device == "cpu" and not settings.mem_fraction_static:
-        return min(fits, max(DEFAULT_CPU_POOL // layout.page_bytes, -(-context // layout.page_size)))
-    return min(fits, 2**31 // layout.page_size - 1)  # kernels number token slots in 32 bits
+        return min(fits, max(DEFAULT_CPU_POOL // page_bytes, -(-context // page_size)))
+    return min(fits, 2**31 // page_size - 1)  # kernels number token slots in 32 bits
 
 
 def size(count: int) -> str:

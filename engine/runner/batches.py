@@ -14,7 +14,7 @@ from engine.scheduler.step import Span
 
 def batch_of(spans: list[Span], page_size: int, device: torch.device) -> Batch:
     counts = [len(span.tokens) for span in spans]
-    sizes = [(count, span.start + count) for count, span in zip(counts, spans, strict=True)]
+    sizes = [(len(span.tokens), span.end - len(span.gaps) * page_size) for span in spans]
     return Batch.viewing(upload(as_tensor(pack(spans, page_size)), device), Outline.of(counts), sizes)
 
 
@@ -26,9 +26,13 @@ def pack(spans: list[Span], page_size: int, padding: Sequence[int] = ()) -> "arr
         tokens.extend(span.tokens)
         positions.extend(ours)
         slots.extend(pages[at // page_size] * page_size + at % page_size for at in ours)
-        lengths.append(ours.stop)
+        lengths.append(ours.stop - len(span.gaps) * page_size)
         table_starts.append(len(table))
-        table.extend(pages[: -(-ours.stop // page_size)])
+        first = 0
+        for gap in span.gaps:
+            table.extend(pages[first:gap])
+            first = gap + 1
+        table.extend(pages[first : -(-ours.stop // page_size)])
     starts = array("i", accumulate([*(len(span.tokens) for span in spans), *padding], initial=0))
     rows, sequences = array("i", [0]) * sum(padding), array("i", [0]) * len(padding)
     packed = tokens + rows + positions + rows + slots + array("i", [NO_SLOT]) * len(rows)

@@ -11,6 +11,7 @@ from torch import Tensor
 from common.telemetry.timeline import trace
 from engine.kernels.interface import Kernels
 from engine.kernels.memory import upload
+from engine.models.decoder import Decoder
 from engine.parallel.shard import Shard
 
 MODULUS = 1 << 64
@@ -23,6 +24,16 @@ def own_part(kernels: Kernels[Any], pool: Tensor, pages: list[int], shard: Shard
     sums = kernels.checksum(pool, numbers, shard.kv_heads(kv_heads).start)
     trace("checksum", started, pages=len(pages))  # on a GPU, only its launch
     return sums
+
+
+def whole_checksums(model: Decoder, pool: Tensor, pages: list[int], kv_heads: int) -> Tensor:
+    """Summed over the model's ranks."""
+    if not pages:
+        return torch.empty(0, dtype=torch.int64)
+    shard = model.group.shard
+    ours = own_part(model.kernels, pool, pages, shard, kv_heads).sum(1)
+    is_copy = shard.rank % copies_of_a_head(shard.size, kv_heads)
+    return model.group.sum(ours.zero_() if is_copy else ours)
 
 
 def copies_of_a_head(ranks: int, kv_heads: int) -> int:

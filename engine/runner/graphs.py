@@ -4,12 +4,11 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from engine.kernels.batch import Batch, Outline
 from engine.kernels.memory import upload
-from engine.models.decoder import Decoder
 from engine.runner.batches import as_tensor, pack, packed_size
+from engine.runner.networks import Network, States
 from engine.scheduler.step import Span
 
 Launch = Callable[[], None]
@@ -41,14 +40,13 @@ class Graphs:
     @torch.inference_mode()
     def __init__(
         self,
-        model: Decoder,
-        pool: Tensor,
+        network: Network,
         max_running: int,
         max_tokens: int,
         chunk_size: int,
         record: Callable[[Launch], Launch],
     ) -> None:
-        self._model, self._pool, self._page_size = model, pool, pool.shape[4]
+        self._network, self._page_size = network, network.pool.shape[4]
         self._max_running = max_running
         streams = [size for size in (1, 2, 4, 8, *range(16, max_running, 16)) if size < max_running]
         mixed = MIXED_ROWS[: 1 + bisect_left(MIXED_ROWS, chunk_size + max_running)]
@@ -61,8 +59,9 @@ class Graphs:
         outlines = sorted(self._decoding + self._mixed, reverse=True)  # so the smaller reuse its memory
         pages = max_running * -(-max_tokens // self._page_size)
         packed = max(packed_size(outline, pages) for outline in outlines)
-        self._inputs = torch.zeros(packed, dtype=torch.int32, device=pool.device)
-        self._hidden = pool.new_empty(outlines[0].rows, model.config.hidden_size, dtype=model.dtype)
+        self._inputs = torch.zeros(packed, dtype=torch.int32, device=network.pool.device)
+        self._fed = network.room(outlines[0].rows, network.takes)
+        self._results = network.room(outlines[0].rows, network.gives)
         self._batches = {outline: Batch.viewing(self._inputs, outline) for outline in outlines}
         self._replays = {outline: record(self._launcher(outline)) for outline in outlines}
 
@@ -70,7 +69,9 @@ class Graphs:
         batch = self._load([], outline)
 
         def launch() -> None:
-            self._hidden[: outline.rows] = self._model.forward(batch, self._pool)
+            results = self._network.forward(batch, None, tuple(each[: outline.rows] for each in self._fed))
+            for kept, result in zip(self._results, results, strict=True):
+                kept[: outline.rows] = result
 
         return launch
 
@@ -84,7 +85,6 @@ class Graphs:
         return self._batches[outline]
 
     def load(self, spans: list[Span]) -> Batch | None:
-        """Nothing, if no graph fits the step."""
         step = Outline.of([len(span.tokens) for span in spans])
         outlines = self._mixed if step.chunks else self._decoding
         if step.sequences > self._max_running or step.chunks > MOST_CHUNKS or step.rows > outlines[-1].rows:
@@ -96,7 +96,8 @@ class Graphs:
             return None
         return self._load(spans, next(each for each in outlines if each.rows >= step.rows))
 
-    def hidden(self, batch: Batch) -> Tensor:
-        """The final states of the batch that was loaded last, padding included. Valid until the next call."""
+    def run(self, batch: Batch, fed: States) -> States:
+        for ours, given in zip(self._fed, fed, strict=True):
+            ours[: len(given)] = given
         self._replays[batch.outline]()
-        return self._hidden
+        return self._results

@@ -16,6 +16,7 @@ import torch
 from common.errors import UserError
 from common.fingerprint import Fingerprint, KVFingerprint
 from common.host.cores import usable_cores
+from common.messages import Speculation
 from common.settings import WorkerSettings
 from common.text_cache import text_of
 from common.tokenizer import TextFiles
@@ -31,12 +32,18 @@ from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint, SeededWeights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
+from engine.models.drafts.choice import choose_draft
+from engine.models.drafts.loading import DraftWeights
 from engine.models.layers import kv_scales
 from engine.parallel.group import ALONE, Group, Meeting
+from engine.runner.drafts import draft_runner
 from engine.runner.graphs import CudaRecorder, Graphs
+from engine.runner.networks import Network, Replays, decoder_network, draft_network
+from engine.runner.pools import allocate_pool, allocate_pools
 from engine.runner.probe import Probe
-from engine.runner.runner import Runner, allocate_pool, pool_buffer, view_pool
+from engine.runner.runner import Runner
 from engine.runner.tapes import Tapes
+from engine.scheduler.step import MOST_STREAM_TOKENS
 from kvtransfer import Buffer
 
 log = logging.getLogger(__name__)
@@ -53,12 +60,14 @@ class Loaded(NamedTuple):
     runner: Runner
     buffer: Buffer  # the pool, as transports see it
     chunk_size: int
-    layout: KVLayout  # of all ranks together
+    groups: list[KVLayout]  # the model's and any draft model's, each of all ranks together
     max_model_len: int
     fingerprint: Fingerprint
     text: TextFiles
     arithmetic: str  # what its rounding depends on
     dropped: list[str]  # the kernels that failed their check
+    speculation: Speculation
+    drafter: str  # as a peer's
 
 
 def load(settings: WorkerSettings, meeting: Meeting | None = None) -> Loaded:
@@ -103,9 +112,16 @@ def probe_of(
 
 
 def _load(probe: Probe, folder: Path) -> Loaded:
-    settings, loader, ours, kv_dtype, scales, chunk = probe
+    settings, loader, _, kv_dtype, scales, chunk = probe
     config, device, context = loader.config, loader.device, _context(settings, loader.config)
-    memory = Memory(device.type, total_memory(device), loader.weight_bytes())
+    choice = choose_draft(settings, folder, config)
+    draft = DraftWeights(choice, loader, settings) if choice.config else None
+    kinds = [(config, kv_dtype), *([(choice.config, loader.dtype)] if choice.config else [])]
+    groups = [KVLayout.of(each, settings.page_size, dtype.itemsize) for each, dtype in kinds]
+    ours = [each.per_rank(settings.tp) for each in groups]
+    memory = Memory(
+        device.type, total_memory(device), loader.weight_bytes() + (draft.weight_bytes() if draft else 0)
+    )
     pool_pages(settings, ours, memory, context)  # refuses what cannot fit, before any time is spent on it
     text = text_of(folder)
     if text.tokenizer is None:
@@ -115,44 +131,71 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     loader = dataclasses.replace(loader, kernels=kernels, group=group)
     log.info("loading %s of weights", size(memory.weights))
     model = Decoder(loader, scales)
+    draft_model = draft.load(model) if draft else None
     memory = memory._replace(free=_warm_up(model, probe))
     pages = min(loader.group.gather_objects(pool_pages(settings, ours, memory, context)))
-    longest = min(context, pages * ours.page_size)
+    longest = min(context, pages * settings.page_size)
     if longest < context:
         log.warning(
             "the KV pool holds %d tokens, so requests cannot use the whole context of %d", longest, context
         )
 
-    log.info("allocating a KV pool of %s", size(pages * ours.page_bytes))
+    log.info("allocating a KV pool of %s", size(pages * sum(each.page_bytes for each in ours)))
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
-    buffer = pool_buffer(pages * ours.page_bytes, device, shared=shared)
-    pool = view_pool(buffer, ours, kv_dtype)
-    graphs: Graphs | Tapes | None = None
-    if kernels.name == "triton":
-        log.info("capturing graphs")
-        graphs = Graphs(model, pool, settings.max_running_requests, longest, chunk, CudaRecorder())
-    elif isinstance(kernels, CpuKernels) and settings.tp == 1:  # torch's sums across ranks cannot be taped
-        graphs = Tapes(model, kernels, pool, longest)
+    typed = [(layout, dtype) for layout, (_, dtype) in zip(ours, kinds, strict=True)]
+    buffer, pools = allocate_pools(typed, pages, device, shared=shared)
+    replays, drafter = _replays(decoder_network(model, pools[0], draft_model), kernels, probe, longest), None
+    if draft_model:
+        draft_replays = _replays(draft_network(draft_model, pools[1]), kernels, probe, longest)
+        drafter = draft_runner(draft_model, model, pools[1], draft_replays)
     if isinstance(kernels, CpuKernels):
         torch.set_num_threads(1)  # it has little left to do, and its threads would spin on the kernels' cores
 
-    layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize)
-    hardware, weight_format = hardware_name(device), config.weight_format
-    kv = KVFingerprint(
+    fingerprint = Fingerprint(_kv_fingerprint(probe._replace(loader=loader), groups[0]), text.fingerprint())
+    return Loaded(
+        Runner(model, pools[0], replays, buffer, drafter), buffer, chunk, groups, context, fingerprint, text,
+        f"{kernels.name} on {hardware_name(device)}", dropped, _speculation(settings, choice.algorithm),
+        draft.digest() if draft else "",
+    )  # fmt: skip
+
+
+def _speculation(settings: WorkerSettings, algorithm: str) -> Speculation:
+    if algorithm == "off":
+        return Speculation()
+    given = settings.speculative_num_draft_tokens
+    exact = given is not None and settings.speculative_algorithm != "auto"
+    return Speculation(algorithm, given or MOST_STREAM_TOKENS - 1, exact)
+
+
+def _replays(network: Network, kernels: Kernels[Any], probe: Probe, longest: int) -> Replays | None:
+    if kernels.name == "triton":
+        log.info("capturing graphs")
+        return Graphs(network, probe.settings.max_running_requests, longest, probe.chunk_size, CudaRecorder())
+    if (
+        isinstance(kernels, CpuKernels) and probe.settings.tp == 1
+    ):  # torch's sums across ranks cannot be taped
+        return Tapes(network, kernels, longest)
+    return None
+
+
+def _kv_fingerprint(probe: Probe, layout: KVLayout) -> KVFingerprint:
+    settings, loader, _, kv_dtype, scales, _ = probe
+    config, arithmetic = (
+        loader.config,
+        f"{loader.kernels.name} on {settings.tp} of {hardware_name(loader.device)}",
+    )
+    return KVFingerprint(
         weights=loader.weights.digest(loader.group),
         config=config.digest(),
         dtype=str(loader.dtype).removeprefix("torch.")
-        + (f", {weight_format} weights" if weight_format else "")
+        + (f", {config.weight_format} weights" if config.weight_format else "")
         + (", fp8 activations" if config.fp8_activations else "")
         + (", fp8 KV" if kv_dtype == FP8 else ""),
         page_size=layout.page_size,
         kv_layout=msgspec.json.encode(layout).decode()
         + (f", scales {kv_scales.digest(scales)}" if scales else ""),
-        deterministic=f"{kernels.name} on {settings.tp} of {hardware}" if settings.deterministic else "",
+        deterministic=arithmetic if settings.deterministic else "",
     )
-    fingerprint, arithmetic = Fingerprint(kv, text.fingerprint()), f"{kernels.name} on {hardware}"
-    runner = Runner(model, pool, graphs, buffer)
-    return Loaded(runner, buffer, chunk, layout, context, fingerprint, text, arithmetic, dropped)
 
 
 def _warm_up(model: Decoder, probe: Probe) -> int | None:

@@ -32,7 +32,8 @@ from engine.models.layers.kv_scales import KVScales
 from engine.parallel import symmetric
 from engine.parallel.group import Group, Rehearsal
 from engine.runner.batches import batch_of
-from engine.runner.runner import ROWS_AT_ONCE, Runner, allocate_pool
+from engine.runner.pools import allocate_pool
+from engine.runner.runner import ROWS_AT_ONCE, Runner
 from engine.scheduler.step import Draw, History, Kind, Scoring, Span
 
 log = logging.getLogger(__name__)

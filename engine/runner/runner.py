@@ -1,56 +1,47 @@
 """Runs one step on the device."""
 
 from array import array
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.cache.layout import KVLayout
-from engine.kernels.memory import host_memory, upload
 from engine.models.decoder import Decoder
-from engine.runner.batches import batch_of
-from engine.runner.checksums import MODULUS, copies_of_a_head, own_part
-from engine.runner.graphs import Graphs
-from engine.runner.tapes import Tapes
+from engine.runner.checksums import MODULUS, whole_checksums
+from engine.runner.drafts import DraftRunner, Proposal
+from engine.runner.networks import Replays, States, decoder_network
+from engine.runner.passes import Passes, drawing_rows, indices
 from engine.sampling.sampler import Drawn, choose, costliest_draw, score
-from engine.scheduler.step import HANDOFF, Kind, Result, Scoring, Span
-from kvtransfer import Buffer, shared_buffer, wrap
+from engine.scheduler.step import HANDOFF, VERIFY, Draw, Kind, Result, Scoring, Span
+from kvtransfer import Buffer
 from kvtransfer.buffers import SharedBuffer
-from kvtransfer.device_buffer import device_memory
 
 ROWS_AT_ONCE = 128  # of logits, where a prompt is scored
 
 
 class Forward(NamedTuple):
-    logits: Tensor  # for each span that draws
+    logits: Tensor  # for each row that draws
     scores: dict[int, list[Drawn]]  # by a span's place in the step
     finished: list["array[int]"]  # each span's pages that nothing writes to afterwards
     checksums: Tensor
-
-
-def allocate_pool(layout: KVLayout, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return view_pool(pool_buffer(pages * layout.page_bytes, device, shared=False), layout, dtype)
-
-
-def pool_buffer(size: int, device: torch.device, *, shared: bool) -> Buffer:
-    if device.type == "cuda":
-        return wrap(device_memory(size, device))
-    return shared_buffer(size) if shared else wrap(host_memory(size))
-
-
-def view_pool(buffer: Buffer, layout: KVLayout, dtype: torch.dtype) -> Tensor:
-    return torch.as_tensor(buffer.array).view(dtype).view(-1, *layout.page_shape)
+    watched: States  # for a head
+    proposal: Proposal | None
+    drafts_made: torch.cuda.Event | None
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, pool: Tensor, graphs: Graphs | Tapes | None = None, buffer: Buffer | None = None
-    ) -> None:
-        self.model, self.pool, self._graphs = model, pool, graphs
+        self, model: Decoder, pool: Tensor, replays: Replays | None = None, buffer: Buffer | None = None,
+        drafter: DraftRunner | None = None,
+    ) -> None:  # fmt: skip
+        self.model, self.pool, self.drafter = model, pool, drafter
+        self.passes = Passes(
+            decoder_network(model, pool, drafter.model if drafter else None), model.group, replays
+        )
         self._shared = buffer if isinstance(buffer, SharedBuffer) else None  # the pool's
-        self._page_size = pool.shape[4]
+        self._page_size, self._page_bytes = pool.shape[4], pool.nbytes // len(pool)
         self._begun: Forward | None = None
         self._drawn: Drawn | None = None  # the last step's tokens
 
@@ -62,91 +53,129 @@ class Runner:
     @torch.inference_mode()
     def run(self, spans: list[Span], ahead: list[Span] | None = None) -> list[Result]:
         """On return the device has finished `spans`, and may have begun `ahead`, which must be run next."""
-        logits, scored, finished, checksums = self._begun or self.forward(spans, self._drawn)
-        rows = [span.draws for span in spans if span.draws]
-        chosen = choose(self.model.kernels, logits, rows) if rows else None
-        checksums = checksums.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if self.pool.is_cuda else None
+        forward = self._begun or self.forward(spans, self._drawn)
+        rows = self._draws(spans, forward)
+        chosen = choose(self.model.kernels, forward.logits, rows) if rows else None
+        draft_checksums = self._finish_drafter(spans, forward, chosen) if self.drafter else None
+        checksums = forward.checksums.to("cpu", non_blocking=True)
+        done = self._event()
         self._begun, self._drawn = None, chosen
         # Launching a prompt's kernels one by one would hold these tokens back, and count as their time.
         if ahead and all(len(span.tokens) == 1 for span in ahead):
             self._begun = self.forward(ahead, self._drawn)
         if done:
             done.synchronize()  # even with no token to wait for: transports ignore stream order
-        samples, results = chosen.samples() if chosen else [], []
-        scores = {at: [each for part in parts for each in part.scores()] for at, parts in scored.items()}
-        sums, drawn = (each % MODULUS for each in checksums.tolist()), 0
-        for at, span in enumerate(spans):
-            summed = [(page, next(sums)) for page in finished[at]] if finished[at] else ()
-            result = samples[drawn : (drawn := drawn + len(span.draws))], scores.get(at, ()), summed
-            results.append(tuple.__new__(Result, result))  # in a third of its constructor's time
-        return results
+        return self._results(spans, forward._replace(checksums=checksums), chosen, draft_checksums)
+
+    @torch.inference_mode()
+    def assist(self, spans: list[Span]) -> None:
+        """All that a rank other than the first does in a step."""
+        forward = self.forward(spans)
+        if self.drafter:
+            self._finish_drafter(spans, forward, None)
 
     @torch.inference_mode()
     def forward(self, spans: list[Span], drawn: Drawn | None = None) -> Forward:
-        """It is all that a rank other than the first does. `drawn` has the last step's tokens."""
-        computed = self._compute(spans, drawn)
+        """A step up to its draws. `drawn` has the last step's tokens."""
+        # First, so that the model's last sum across ranks also says that all have finished with the pool.
+        self._prepare_pages(spans)
+        tokens, made = drawn.tokens if drawn else None, None
+        if proposal := self.drafter.propose(spans) if self.drafter else None:
+            spans, tokens, made = spans[:], proposal.tokens, self._event()
+            for at, places in proposal.places.items():
+                spans[at] = spans[at]._replace(tokens=[spans[at].tokens[0], *(~each for each in places)])
+        rows, scores = drawing_rows(spans), any(span.scoring for span in spans)
+        hidden, *watched = self.passes.run(spans, None if scores else rows, tokens)
+        scored = self._score(spans, hidden) if scores else {}
+        if rows:
+            logits = self.model.logits(hidden[indices(rows, hidden.device)] if scores else hidden)
+        else:
+            logits = hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32)
         finished = [span.finished_pages(self._page_size) for span in spans]
-        return Forward(*computed, finished, self.checksums([page for each in finished for page in each]))
+        checksums = self.checksums([page for each in finished for page in each])
+        return Forward(logits, scored, finished, checksums, tuple(watched), proposal, made)
 
     def checksums(self, pages: list[int]) -> Tensor:
         """On a GPU they are queued behind this step's writes, and before those of the step ahead."""
-        if not pages:
-            return torch.empty(0, dtype=torch.int64)
-        group, heads = self.model.group, self.model.config.num_key_value_heads
-        ours = own_part(self.model.kernels, self.pool, pages, group.shard, heads).sum(1)
-        is_copy = group.shard.rank % copies_of_a_head(group.shard.size, heads)
-        return group.sum(ours.zero_() if is_copy else ours)
+        return whole_checksums(self.model, self.pool, pages, self.model.config.num_key_value_heads)
 
-    def _compute(self, spans: list[Span], drawn: Drawn | None) -> tuple[Tensor, dict[int, list[Drawn]]]:
-        # First, so that the model's last sum across ranks also says that all have finished with the pool.
+    def _event(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self.pool.is_cuda else None
+
+    def _prepare_pages(self, spans: list[Span]) -> None:
+        size = self._page_size
         for span in spans:
             if self._shared:
-                self._prepare_new_pages(self._shared, span)
+                for page in span.pages[-(-span.start // size) : -(-span.end // size)]:
+                    self._shared.prepare(page * self._page_bytes, self._page_bytes)
             if span.copy_from is not None:
-                self.pool[span.pages[span.start // self._page_size]] = self.pool[span.copy_from]
-            if span.kind is HANDOFF and (used := span.end % self._page_size):
-                self.pool[span.pages[span.end // self._page_size], :, :, :, used:] = 0
-        padded = self._graphs and self._graphs.load(spans)
-        batch = padded or batch_of(spans, self._page_size, self.model.device)
-        if any(span.tokens[0] < 0 for span in spans):
-            self._fill_in(batch.tokens, drawn)
-        if padded and isinstance(self._graphs, Tapes):
-            return self._graphs.logits(batch), {}
-        ends = list(accumulate(len(span.tokens) for span in spans))
-        rows = [end - 1 for end, span in zip(ends, spans, strict=True) if span.draws]
-        wanted = (
-            upload(torch.tensor(rows, dtype=torch.int64), self.model.device) if len(rows) < ends[-1] else None
+                self.pool[span.pages[span.start // size]] = self.pool[span.copy_from]
+            if span.kind is HANDOFF and (used := span.end % size):
+                for pool in (self.pool, self.drafter.pool) if self.drafter else (self.pool,):
+                    pool[span.pages[span.end // size], :, :, :, used:] = 0
+
+    def _draws(self, spans: list[Span], forward: Forward) -> list[Sequence[Draw]]:
+        """For each row of the logits."""
+        proposal, drafts, rows = forward.proposal, {}, list[Sequence[Draw]]()
+        if proposal and any(spans[at].draws[0].history for at in proposal.places):
+            # Penalties and masks are made on the host, while the device goes on to verify.
+            if forward.drafts_made:
+                forward.drafts_made.synchronize()
+            drafts = proposal.on_host()
+        for at, span in enumerate(spans):
+            if at in drafts:
+                known = zip(span.draws, (None, *drafts[at]), strict=True)
+                rows += ([draw._replace(draft=draft)] for draw, draft in known)
+            elif span.kind is VERIFY:
+                rows += ([draw] for draw in span.draws)
+            elif span.draws:
+                rows.append(span.draws)
+        return rows
+
+    def _finish_drafter(self, spans: list[Span], forward: Forward, chosen: Drawn | None) -> Tensor:
+        """Returns the checksums of the draft pages that the step has finished."""
+        assert self.drafter
+        for watched in forward.watched:
+            self.drafter.follow(spans, watched, chosen)
+        drafting = (span for span in spans if span.drafting)
+        pages = [span.pages[at] for span in drafting for at in span.finished_draft_pages(self._page_size)]
+        heads = self.drafter.model.config.num_key_value_heads
+        return whole_checksums(self.model, self.drafter.pool, pages, heads).to("cpu", non_blocking=True)
+
+    def _results(
+        self, spans: list[Span], forward: Forward, chosen: Drawn | None, draft_checksums: Tensor | None
+    ) -> list[Result]:
+        samples, results, drawn = chosen.samples() if chosen else [], [], 0
+        scores = {
+            at: [each for part in parts for each in part.scores()] for at, parts in forward.scores.items()
+        }
+        proposed, finished = forward.proposal.on_host() if forward.proposal else {}, forward.finished
+        sums = (each % MODULUS for each in forward.checksums.tolist())
+        draft_sums = (
+            each % MODULUS for each in (() if draft_checksums is None else draft_checksums.tolist())
         )
-        if padded or any(span.scoring for span in spans):
-            hidden = (
-                self._graphs.hidden(batch)
-                if padded and isinstance(self._graphs, Graphs)
-                else self.model.forward(batch, self.pool)
+        for at, span in enumerate(spans):
+            result = (
+                samples[drawn : (drawn := drawn + len(span.draws))],
+                scores.get(at, ()),
+                [(page, next(sums)) for page in finished[at]] if finished[at] else (),
+                proposed.get(at) or span.tokens[1:] if span.kind is VERIFY else (),
+                list(islice(draft_sums, len(span.finished_draft_pages(self._page_size))))
+                if span.drafting
+                else (),
             )
-            scored = {
-                at: self._score(hidden[ends[at] - len(span.tokens) + span.scoring.row :], span.scoring)
-                for at, span in enumerate(spans)
-                if span.scoring
-            }
-            hidden = hidden[: ends[-1]] if wanted is None else hidden[wanted]
-        else:
-            hidden, scored = self.model.forward(batch, self.pool, wanted), {}
-        if not rows:
-            return hidden.new_empty(0, self.model.config.vocab_size, dtype=torch.float32), scored
-        return self.model.logits(hidden), scored
+            results.append(tuple.__new__(Result, result))  # in a third of its constructor's time
+        return results
 
-    def _prepare_new_pages(self, buffer: SharedBuffer, span: Span) -> None:
-        for page in span.pages[-(-span.start // self._page_size) : -(-span.end // self._page_size)]:
-            size = buffer.size // len(self.pool)
-            buffer.prepare(page * size, size)
+    def _score(self, spans: list[Span], hidden: Tensor) -> dict[int, list[Drawn]]:
+        starts = accumulate((len(span.tokens) for span in spans), initial=0)
+        return {
+            at: self._score_rows(hidden[start + span.scoring.row :], span.scoring)
+            for at, (span, start) in enumerate(zip(spans, starts, strict=False))
+            if span.scoring
+        }
 
-    def _fill_in(self, tokens: Tensor, drawn: Drawn | None) -> None:
-        """Only the first rank has drawn. The others add nothing to its tokens."""
-        ours = drawn.tokens.index_select(0, (~tokens).clamp_(min=0)) if drawn else torch.zeros_like(tokens)
-        torch.where(tokens < 0, self.model.group.sum(ours), tokens, out=tokens)
-
-    def _score(self, hidden: Tensor, scoring: Scoring) -> list[Drawn]:
+    def _score_rows(self, hidden: Tensor, scoring: Scoring) -> list[Drawn]:
         model, (_, tokens, top) = self.model, scoring
         parts = (slice(at, min(at + ROWS_AT_ONCE, len(tokens))) for at in range(0, len(tokens), ROWS_AT_ONCE))
         return [score(model.kernels, model.logits(hidden[part]), tokens[part], top) for part in parts]

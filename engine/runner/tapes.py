@@ -1,47 +1,47 @@
-"""The CPU's counterpart of graphs.py: a step of streams is recorded once for each size, and then replayed."""
+"""The CPU's counterpart of graphs.py: a pass of streams is recorded once for each size, and then replayed."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from engine.kernels.batch import Batch, Outline
 from engine.kernels.cpu import CpuKernels
-from engine.models.decoder import Decoder
 from engine.runner.batches import pack, packed_size
-from engine.scheduler.step import Span
+from engine.runner.networks import Network, States
+from engine.scheduler.step import MOST_STREAM_TOKENS, STREAM, VERIFY, Span
 
 MOST_ROWS = 64  # a larger step spends under a hundredth of its time in Python
 
 
 class Tapes:
-    def __init__(self, model: Decoder, kernels: CpuKernels, pool: Tensor, max_tokens: int) -> None:
-        self._model, self._kernels, self._pool, self._page_size = model, kernels, pool, pool.shape[4]
+    def __init__(self, network: Network, kernels: CpuKernels, max_tokens: int) -> None:
+        self._network, self._kernels, self._page_size = network, kernels, network.pool.shape[4]
         pages = MOST_ROWS * -(-max_tokens // self._page_size)
         self._inputs = torch.empty(packed_size(Outline.of([1] * MOST_ROWS), pages), dtype=torch.int32)
-        self._words = self._inputs.numpy()
+        self._words, self._fed = self._inputs.numpy(), network.room(MOST_ROWS, network.takes)
         self._batches: dict[int, Batch] = {}
-        self._recorded: dict[int, tuple[Callable[[], object], Tensor]] = {}
+        self._recorded: dict[int, tuple[Callable[[], object], States]] = {}
 
     def load(self, spans: list[Span]) -> Batch | None:
-        """Nothing, unless each span draws from one token, and so has none of its prompt left to score."""
-        if (rows := len(spans)) > MOST_ROWS or not all(
-            len(each.tokens) == 1 and each.draws for each in spans
-        ):
+        if (rows := sum(len(each.tokens) for each in spans)) > MOST_ROWS or not all(map(_is_stream, spans)):
             return None
-        packed = pack(spans, self._page_size)
+        # With as many sequences as rows, some of them empty, one tape serves however the rows are dealt.
+        packed = pack(spans, self._page_size, [0] * (rows - len(spans)))
         self._words[: len(packed)] = packed
         if rows not in self._batches:
             self._batches[rows] = Batch.viewing(self._inputs, Outline.of([1] * rows))
         return self._batches[rows]
 
-    def logits(self, batch: Batch) -> Tensor:
-        """Of the batch that was loaded last. Valid until the next call."""
-        if (rows := batch.outline.rows) in self._recorded:
+    def run(self, batch: Batch, fed: States) -> States:
+        rows = batch.outline.rows
+        fed = tuple(ours[:rows].copy_(given) for ours, given in zip(self._fed, fed, strict=True))
+        if rows in self._recorded:
             self._recorded[rows][0]()
         else:
-            model = self._model
-            self._recorded[rows] = self._kernels.record(
-                lambda: model.logits(model.forward(batch, self._pool))
-            )
+            self._recorded[rows] = self._kernels.record(lambda: self._network.forward(batch, None, fed))
         return self._recorded[rows][1]
+
+
+def _is_stream(span: Span) -> bool:
+    count = len(span.tokens)
+    return count == 1 or span.kind is VERIFY or (span.kind is STREAM and count <= MOST_STREAM_TOKENS)

@@ -24,11 +24,15 @@ class Drawn(NamedTuple):
 
     @property
     def tokens(self) -> Tensor:
-        """For the step ahead."""
+        """For a pass that is queued before they reach the host."""
         return self.on_device.tokens[:, 0]
 
+    def tokens_on_host(self) -> list[int]:
+        tokens: list[int] = self.on_host.numpy()[:, 0, 0].tolist()
+        return tokens
+
     def samples(self) -> list[Sample]:
-        found = zip(self.on_host.numpy()[:, 0, 0].tolist(), self.scores(), self.errors, strict=True)
+        found = zip(self.tokens_on_host(), self.scores(), self.errors, strict=True)
         return [tuple.__new__(Sample, each) for each in found]
 
     def scores(self) -> list[Any]:
@@ -51,10 +55,10 @@ def choose(kernels: Kernels[Any], logits: Tensor, rows: Sequence[Sequence[Draw]]
         steering, error = UNSTEERED, None
         if history := wanted[0].history:  # the choices of one row share it
             try:
-                steering = steer(draws, history, vocabulary)
+                steering = steer(draws, history, vocabulary, wanted[0].draft)
             except GrammarError as failure:
                 error = str(failure)
-        for sampling, choice, position, top_scores, _ in wanted:
+        for sampling, choice, position, top_scores, _, _ in wanted:
             top = NONE if top_scores is None else min(top_scores, vocabulary)
             top_k = sampling.top_k if sampling.top_k < vocabulary else 0
             temperature = 0.0 if sampling.greedy else sampling.temperature

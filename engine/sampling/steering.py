@@ -1,9 +1,11 @@
 """What changes a sequence's logits before they are sampled: penalties, biases, a least length, a grammar."""
 
+import copy
 from array import array
 from bisect import bisect_left
 from collections import Counter
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -12,12 +14,20 @@ from engine.kernels.draws import Draws, Steer, mask_bytes
 from engine.scheduler.step import History
 
 
-def steer(draws: Draws, history: History, vocabulary: int) -> Steer:
-    """Adds to `draws` what the sequence's next token needs. Raises GrammarError."""
+def steer(draws: Draws, history: History, vocabulary: int, draft: int | None = None) -> Steer:
+    """Adds to `draws` what the sequence's next token needs. Raises GrammarError.
+
+    With a `draft`, it is for the token after that, and after any drafts of the calls just before.
+    """
     if history.steering is None:
         history.steering = _Steering(history, vocabulary)
     steering: _Steering = history.steering
-    return steering.after(history.tokens, history.first, draws)
+    if draft is None:
+        steering.catch_up()
+        return steering.add_to(draws)
+    trial = steering.trial = steering.trial or steering.copy()
+    trial.take([draft])
+    return trial.add_to(draws)
 
 
 class _Steering:
@@ -26,6 +36,8 @@ class _Steering:
     def __init__(self, history: History, vocabulary: int) -> None:
         job, sampling = history.job, history.job.sampling
         self._job, self._read, self._vocabulary = job, len(job.prompt), vocabulary
+        self._tokens, self._first = history.tokens, history.first
+        self.trial: _Steering | None = None  # as it would be after this step's drafts so far
         self._grammar = history.grammar and Progress(history.grammar)
         self._repeats = sampling.repetition_penalty != 1
         self._penalizes = self._repeats or sampling.frequency_penalty or sampling.presence_penalty
@@ -36,14 +48,34 @@ class _Steering:
         for token, bias in sampling.logit_bias.items():
             self._amounts[self._edit_of(token)] = bias
 
-    def after(self, tokens: list[int], first: int, draws: Draws) -> Steer:
-        fresh, self._read, sampling = tokens[self._read - first :], first + len(tokens), self._job.sampling
+    def catch_up(self) -> None:
+        self.trial = None
+        if fresh := self._tokens[self._read - self._first :]:
+            self.take(fresh)
+
+    def forced(self) -> list[int]:
+        """The tokens that its grammar makes come next."""
+        self.catch_up()
+        return self._grammar.forced() if self._grammar else []
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._keys, other._amounts, other._counts = self._keys[:], self._amounts[:], self._counts.copy()
+        other._grammar = self._grammar and self._grammar.trial()
+        return other
+
+    def take(self, fresh: list[int]) -> None:
+        self._read, sampling = self._read + len(fresh), self._job.sampling
         for token in fresh if self._penalizes else ():
             count = self._counts[token] = self._counts[token] + 1
             penalty, at = count * sampling.frequency_penalty + sampling.presence_penalty, self._edit_of(token)
             self._keys[at] |= self._repeats
             self._amounts[at] = sampling.logit_bias.get(token, 0) - penalty
-        return draws.steer(sampling.repetition_penalty, self._keys, self._amounts, self._mask(fresh))
+        if self._grammar:
+            self._grammar.advance(fresh)
+
+    def add_to(self, draws: Draws) -> Steer:
+        return draws.steer(self._job.sampling.repetition_penalty, self._keys, self._amounts, self._mask())
 
     def _edit_of(self, token: int) -> int:
         at = bisect_left(self._keys, 2 * token)
@@ -52,13 +84,13 @@ class _Steering:
             self._amounts.insert(at, 0)
         return at
 
-    def _mask(self, fresh: list[int]) -> bytes | None:
+    def _mask(self) -> bytes | None:
         too_short = self._read - len(self._job.prompt) < self._job.sampling.min_tokens
         if self._grammar is None:
             return self._all_but_stops if too_short else None
         # A model may have more rows than its tokenizer has tokens, or fewer.
         size = mask_bytes(self._vocabulary)
-        allowed: bytes = self._grammar.mask_after(fresh)[:size].ljust(size, b"\0")
+        allowed: bytes = self._grammar.mask()[:size].ljust(size, b"\0")
         if too_short and self._all_but_stops:
             going_on = np.frombuffer(allowed, np.uint8) & np.frombuffer(self._all_but_stops, np.uint8)
             if going_on.any():  # a grammar that is complete must end

@@ -161,13 +161,24 @@ class Core:
             sequence.history.grammar = grammar
             self.roster.enter(sequence, State.WAITING)
 
-    def read_ended(self, read: Read, result: list[list[int]] | str, now: float) -> None:
-        """`result` is an error, or the checksums of what has landed: a list for each copy of the heads."""
+    def read_ended(
+        self, read: Read, result: list[list[int]] | str, now: float, drafts: Iterable[list[int]] = ()
+    ) -> None:
+        """`result` is an error, or the checksums of what has landed: a list for each copy of the heads.
+
+        `drafts` is the same for the pages whose draft KV came too. A page does without any that is wrong.
+        """
         if isinstance(result, str):
             self.counters.reads_failed += 1
         else:
             self.counters.kv_bytes_received += len(read.local) * self._page_bytes
             self.roster.pool.record(zip(read.local, read.checksums, strict=True))
+            marked = [(page, mark) for page, mark in zip(read.local, read.extras, strict=False) if mark]
+            for (page, mark), *found in zip(marked, *drafts, strict=True):
+                if set(found) == {mark[1]}:
+                    self.roster.pool.draft_marks[page] = mark
+                elif result[0] == read.checksums:  # so the source has not merely reused the page
+                    self.counters.checksum_failures += 1
         self._pulled(self.life.pulls.read_ended(read.id, result, now), now)
 
     def ask_failed(self, ask: Ask, reason: str, now: float) -> None:

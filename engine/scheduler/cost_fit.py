@@ -1,27 +1,34 @@
 """Fits a worker's costs to the steps and pulls that it times."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common.costs import Costs, Shape, attention_pairs
-from engine.scheduler.step import Span
+from common.costs import Costs, DraftCosts, Shape, attention_pairs
+from engine.scheduler.step import VERIFY, Span
 
 MEMORY = 16  # samples of one size, after which older ones fade
 OUTLIER = 4.0  # times the usual: the process was paused, or a kernel compiled
 LEAST = 1e-15  # the price of a term that is lost in the noise; zero means that it was never timed
 RIDGE = 1e-5  # shares the time among terms that the samples cannot tell apart
+# After so many steps without drafts their prices are measured anew, or one slow spell would end drafting.
+DRAFTS_FORGOTTEN_AFTER = 512
+PLAIN_TERMS = len(Shape._fields) - len(DraftCosts._fields)
 
 
 def shape_of(spans: Iterable[Span]) -> Shape:
-    tokens = pairs = streams = context = 0
+    tokens = pairs = streams = context = drafts = passes = 0
     for span in spans:
         if (count := len(span.tokens)) == 1:
             streams, context = streams + 1, context + span.start + 1
+        elif span.kind is VERIFY:
+            streams, context, drafts = streams + 1, context + span.start + 1, drafts + count - 1
+            passes = max(passes, span.drafting.drafts if span.drafting else 0)
         else:
             tokens, pairs = tokens + count, pairs + attention_pairs(span.start, span.end)
-    return Shape(tokens, pairs, streams, context)
+    return Shape(tokens, pairs, streams, context, min(1, drafts), drafts, passes)
 
 
 class _Fit:
@@ -35,13 +42,20 @@ class _Fit:
         self._prices: list[float] = [0.0] * (terms + 1)
         self._stale = False
 
-    def add(self, amounts: Sequence[int], seconds: float) -> None:
+    def add(self, amounts: Sequence[int], seconds: float) -> bool:
+        """Whether it has had so few of that size that the prices may move much."""
         size = tuple(amount.bit_length() for amount in amounts)
         count, means = self._sizes.get(size) or (0, [*amounts, seconds])
         if seconds < means[-1] / OUTLIER and count == 1:  # the first was the outlier
             count = 0
         count, sample = min(count + 1, MEMORY), [*amounts, min(seconds, OUTLIER * means[-1])]
         self._sizes[size] = count, [old + (new - old) / count for old, new in zip(means, sample, strict=True)]
+        self._stale = True
+        return count in (1, 2, 4)
+
+    def forget(self, term: int) -> None:
+        """The samples that have any of it."""
+        self._sizes = {size: sample for size, sample in self._sizes.items() if not size[term]}
         self._stale = True
 
     def prices(self) -> list[float]:
@@ -76,12 +90,28 @@ def _solve(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[n
 class CostFit:
     def __init__(self) -> None:
         self._steps, self._pulls = _Fit(len(Shape._fields)), _Fit(1)
+        self._verified_rows: set[int] = set()
+        self._undrafted = math.inf  # steps since the last with drafts
 
-    def stepped(self, shape: Shape, seconds: float) -> None:
-        self._steps.add(shape, seconds)
+    def stepped(self, shape: Shape, seconds: float) -> bool:
+        """Whether the costs should be read again now, for the sake of drafts."""
+        if not shape.drafts:
+            self._steps.add(shape, seconds)
+            self._undrafted += 1
+            if self._undrafted == DRAFTS_FORGOTTEN_AFTER:
+                self._steps.forget(PLAIN_TERMS)
+            return False
+        self._undrafted = 0
+        if (rows := shape.streams + shape.drafts) in self._verified_rows:
+            return self._steps.add(shape, seconds)
+        self._verified_rows.add(rows)  # the first step of a size records it, and says nothing of the next
+        return False
 
     def pulled(self, tokens: int, seconds: float) -> None:
         self._pulls.add([tokens], seconds)
 
     def costs(self) -> Costs:
-        return Costs(*self._steps.prices(), *self._pulls.prices())
+        return Costs(*self._steps.prices()[: 1 + PLAIN_TERMS], *self._pulls.prices())
+
+    def draft_costs(self) -> DraftCosts:
+        return DraftCosts(*self._steps.prices()[1 + PLAIN_TERMS :])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from common.costs import Costs, DraftCosts
 from common.messages import Admitted, Description, Failed, Fault, FromWorker, Token, WorkerInfo
 from engine.scheduler.actions import Action, Tell
 from engine.scheduler.balancers import Balancers
@@ -25,6 +26,7 @@ class Lifecycle:
         self.balancers, self.sources = Balancers(self.roster.pool), Sources()
         self.holds, self.pulls = Holds(limits), Pulls(limits)
         self.fetches = PrefixFetches(info.peer.id, self.roster, self.holds, self.pulls)
+        self.costs, self.draft_costs = Costs(), DraftCosts()  # its shell keeps them up to date
 
     # What load balancers hear
 
@@ -60,8 +62,9 @@ class Lifecycle:
     def offer(self, sequence: Sequence, now: float, sampled: list[int] | None = None) -> None:
         """Its full pages so far. With the tokens that it has sampled, the partial one too."""
         ready = sequence.named if sampled is None else self.roster.pages_for(sequence.computed)
-        checksums = self.roster.pool.checksums_of(pages := sequence.pages[:ready].tolist())
-        self.follow_holds(self.holds.offer(sequence.key, pages, checksums, sampled, now))
+        pool, pages = self.roster.pool, sequence.pages[:ready].tolist()
+        checksums, marks = pool.checksums_of(pages), pool.draft_marks_of(pages)
+        self.follow_holds(self.holds.offer(sequence.key, pages, checksums, sampled, now, marks))
 
     def hand_off(self, sequence: Sequence, samples: Samples, now: float) -> list[Token]:
         # Even if the answer is over: to find the hold gone would look to the receiver like a failure.
@@ -120,6 +123,8 @@ class Lifecycle:
                     self.sources[source].sending = True
                     self.actions.append(action)
                 case _:
-                    self.sources[action.source].was_read = True
-                    self.actions.append(action)
+                    known = self.sources[action.source]
+                    known.was_read = True
+                    drafts_alike = known.peer.drafter == self.info.peer.drafter != ""
+                    self.actions.append(action if drafts_alike else action._replace(extras=()))
         return commits

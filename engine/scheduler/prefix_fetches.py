@@ -42,7 +42,7 @@ class PrefixFetches:
         pages = self.outgoing[key] = pool.find(claim.names[: pool.total])
         pool.reserve(pages, 0)
         self._holds.open(key, now)
-        offered = self._holds.offer(key, pages, pool.checksums_of(pages), [], now)
+        offered = self._holds.offer(key, pages, pool.checksums_of(pages), [], now, pool.draft_marks_of(pages))
         return offered + self._holds.receive(link, Claim(key, 0), now)
 
     def served(self, hold: str) -> None:

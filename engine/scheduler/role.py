@@ -1,6 +1,7 @@
 """What prefill/ and decode/ supply: a policy, and their half of a request's life."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 
 from common.messages import RoleName, Token
 from engine.scheduler.lifecycle import Lifecycle
@@ -10,6 +11,8 @@ from kvtransfer.pulls import Commit
 
 Work = dict[Sequence, int]  # how many tokens of each a step computes
 Plan = tuple[list[Sequence], Work]  # with those that have just been given their pages
+Drafts = dict[Sequence, list[int]]
+Ready = Callable[[Sequence], bool]  # whether the draft model can draft for it now
 
 
 class Role(ABC):
@@ -31,6 +34,13 @@ class Role(ABC):
         """One of its spans has been computed. Returns the tokens for its load balancer."""
 
     # Only decode has these in its half.
+
+    def drafts(self, step: Collection[Sequence], ready: Ready) -> Drafts:
+        """What the streams among those should verify next. It takes no pages."""
+        return {}
+
+    def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:  # noqa: B027
+        """Before `stepped`, which then gets one sample more than was accepted."""
 
     def claim(self, sequence: Sequence, source: str, now: float) -> None:  # noqa: B027
         """It has arrived, and that source holds its KV."""

@@ -135,6 +135,12 @@ class Roster:
         sequence.pages.extend(pages or [])
         return pages is not None
 
+    def grow_for_drafts(self, sequence: Sequence, count: int) -> int:
+        """Returns how many have room. They take no page that a stream may need for its next token."""
+        if (lacking := self.pages_for(sequence.length + count) - len(sequence.pages)) > 0:
+            sequence.pages.extend(self.pool.reserve([], lacking, len(self.running)) or [])
+        return min(count, len(sequence.pages) * self.page_size - sequence.length)
+
     def grow_ahead(self) -> bool:
         """Makes room for every newest token, and for those that the step is drawing. All or nothing."""
         page = self.page_size
@@ -176,7 +182,7 @@ class Roster:
             self.pool.demote(sequence.pages[sequence.evict_first_from :])
         self._release_shared_page(sequence)
         del sequence.pages[:]
-        sequence.computed = sequence.named = 0
+        sequence.computed, sequence.named, sequence.draft_kv = 0, 0, None
 
     def _dequeue(self, sequence: Sequence) -> None:
         del self._queues[sequence.state][sequence]

@@ -1,21 +1,31 @@
 """From a role's plan to a step's spans, and from their results back to the role. No I/O."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from common.messages import Score, Scored, Token, Tokens
+from engine.scheduler.draft_cache import draft_cache_for
 from engine.scheduler.lifecycle import Lifecycle
-from engine.scheduler.role import Role, Work
+from engine.scheduler.role import Drafts, Role, Work
 from engine.scheduler.sequence import Sequence, State
-from engine.scheduler.step import Result, Step
+from engine.scheduler.step import Result, Samples, Span, Step
 
-PACED_SHARE = (
-    0.5  # of the longest pause: a step on fewer cores, or with more streams, takes longer than the last
-)
+# Of the longest pause: a step on fewer cores, or with more streams, takes longer than the last.
+PACED_SHARE = 0.5
+
+
+def accepted(drafts: Iterable[int], samples: Samples, stop_tokens: frozenset[int]) -> Samples:
+    """The samples that plain decoding would have made too. A grammar's failure waits for the next step."""
+    for index, draft in enumerate(drafts):
+        if draft != samples[index].token or draft in stop_tokens or samples[index + 1].error:
+            return samples[: index + 1]
+    return samples
 
 
 class Scheduler:
     def __init__(self, life: Lifecycle, role: Role, runs_ahead: bool) -> None:
         self.role, self._life, self._roster, self._runs_ahead = (role, life, life.roster, runs_ahead)
+        self._draft_cache = draft_cache_for(life.roster)
         self.began: float | None = None  # the step under way
 
     def next_step(self, now: float) -> Step | None:
@@ -23,12 +33,16 @@ class Scheduler:
         roster = self._roster
         if self.began is not None or not (roster.step or roster.sequences):
             return None
-        if not (was_ahead := bool(roster.step)):
-            roster.step = {sequence: sequence.span(count) for sequence, count in self._plan(now).items()}
-        if not roster.step:
+        if was_ahead := bool(roster.step):
+            drafts = self.role.drafts(roster.step, self._draft_cache.is_ready)  # too late for this step
+        elif work := self._plan(now):
+            drafts = self.role.drafts(work, self._draft_cache.is_ready)
+            roster.step = self._spans(work, drafts)
+        else:
             return None
         self.began = now
-        if self._runs_ahead:
+        # Drafts follow tokens that are known, and nothing can follow drafts until they are verified.
+        if self._runs_ahead and not drafts:
             self._plan_ahead(now)
         return Step(list(roster.step.values()), list(roster.ahead.values()), was_ahead)
 
@@ -38,16 +52,23 @@ class Scheduler:
         step, roster.step, roster.ahead = roster.step, roster.ahead, {}
         roster.counters.busy_seconds += now - self.began
         self.began, tokens = None, defaultdict[bytes, list[Token]](list)
-        for (sequence, span), (samples, scores, checksums) in zip(step.items(), results, strict=True):
-            start, end = span.start, span.start + len(span.tokens)
+        self._draft_cache.step_ended(step)
+        for (sequence, span), result in zip(step.items(), results, strict=True):
+            samples, scores, checksums, drafts, draft_checksums = result
+            start, end = span.start, span.start + len(span.tokens) - len(drafts)
             if checksums:
                 roster.pool.record(checksums)
             if scores:
                 self._tell_scores(sequence, list(scores))
             if start < (prompt := sequence.length - len(sequence.output)):
                 roster.counters.prompt_tokens_computed += min(end, prompt) - start
+            if drafts and sequence.state is not ended:
+                samples = accepted(drafts, samples, sequence.job.stop_tokens)
+                self.role.verified(sequence, len(drafts), len(samples) - 1)
             if end <= sequence.length:  # else it ran ahead past its stop token
                 roster.advance(sequence, end)
+                if span.drafting:
+                    self._draft_cache.settle(sequence, span, samples, draft_checksums)
             if sequence.state is ended:
                 roster.free(sequence)
             elif samples and samples[0].error:
@@ -71,6 +92,13 @@ class Scheduler:
         self._life.follow_pulls(self._life.fetches.begin(now))
         return self.role.plan(now)
 
+    def _spans(self, work: Work, drafts: Drafts) -> dict[Sequence, Span]:
+        spans = {sequence: sequence.span(count) for sequence, count in work.items()}
+        for sequence, tokens in drafts.items():
+            if count := self._roster.grow_for_drafts(sequence, len(tokens)):
+                spans[sequence] = sequence.verifying(tokens[:count])
+        return self._draft_cache.with_drafting(spans)
+
     def _plan_ahead(self, now: float) -> None:
         """Only if this step just streams, and no stream must give way."""
         roster = self._roster
@@ -78,11 +106,12 @@ class Scheduler:
         # One with nothing pending is a stream in its step too many.
         if all(each.is_streaming or not each.pending for each in draws) and roster.grow_ahead():
             # A stop token cannot be foreseen. That stream runs once more, and keeps its pages until then.
-            roster.ahead = {
+            spans = {
                 each: each.span_after(draws[each]) if each in draws else each.span(count)
                 for each, count in self._plan(now).items()
                 if not (each.ends_next and each in draws)
             }
+            roster.ahead = self._draft_cache.with_drafting(spans)
 
     def _tell_scores(self, sequence: Sequence, scores: list[Score]) -> None:
         start, sequence.to_score = sequence.to_score.start, sequence.to_score[len(scores) :]

@@ -1,11 +1,13 @@
 """One attempt at one request, as a worker sees it: n of m tokens computed."""
 
 from array import array
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 from common.messages import Decode, FinishReason, Prefill, Submit
 from engine.scheduler.prompt import Prompt
-from engine.scheduler.step import STREAM, Draw, History, Kind, Scoring, Span
+from engine.scheduler.step import STREAM, VERIFY, Draw, History, Kind, Scoring, Span
 
 UNCACHED = -1  # an era that never comes
 _new = tuple.__new__
@@ -52,6 +54,14 @@ class Destination(Enum):
 _DECODING, _STAY, _HANDOFF = State.DECODING, Destination.STAY, Destination.HANDOFF  # quicker, as in step.py
 
 
+@dataclass(slots=True)
+class DraftKV:
+    """How much of a sequence the draft model has KV for."""
+
+    computed: int  # a standalone model's leading tokens
+    gaps: list[int]  # the places of the pages that a head lacks
+
+
 def sequence_key(fingerprint: str, request: str, attempt: int) -> str:
     """Also the name of its hold, which a worker with another fingerprint therefore cannot claim."""
     return f"{fingerprint[:32]}/{request}/{attempt}"
@@ -86,6 +96,8 @@ class Sequence:
         self.copy_from: int | None = None  # a partial page that choices share, until it has its own copy
         self.evict_first_from = submit.evict_first_from
         self._names: list[bytes] = []  # of its pages after the prompt's full ones, so far
+        self.draft_kv: DraftKV | None = None  # from its first step on these pages
+        self.guessing: Any = None  # what its drafter knows of it
 
     def append(self, token: int) -> None:
         self.output.append(token)
@@ -159,6 +171,14 @@ class Sequence:
         scoring = Scoring(first - 1 - start, scored, job.top_scores or 0) if scored else None
         return Span(kind, self.tokens(start, end), start, self.pages, draws, scoring, self.copy_from)
 
+    def verifying(self, drafts: list[int]) -> Span:
+        job, history, before = self.job, self.history, (None, *drafts)
+        draws = [
+            _new(Draw, (job.sampling, job.choice, position, job.top_scores, history, draft))
+            for position, draft in enumerate(before, len(self.output))
+        ]
+        return Span(VERIFY, self.output[-1:] + drafts, self.computed, self.pages, draws)
+
     def span_after(self, draw: int) -> Span:
         """For the token that it is about to get, as that draw of the step under way."""
         return self._stream_span([~draw], self.computed + 1, self.generated + 1)
@@ -166,8 +186,8 @@ class Sequence:
     def _stream_span(self, tokens: list[int], start: int, position: int) -> Span:
         # Nearly every span is of this kind, and a named tuple's constructor is most of its cost.
         job = self.job
-        draw = _new(Draw, (job.sampling, job.choice, position, job.top_scores, self.history))
-        return _new(Span, (STREAM, tokens, start, self.pages, (draw,), None, self.copy_from))
+        draw = _new(Draw, (job.sampling, job.choice, position, job.top_scores, self.history, None))
+        return _new(Span, (STREAM, tokens, start, self.pages, (draw,), None, self.copy_from, None, ()))
 
     def page_name(self, index: int) -> bytes:
         prompt, names = self.prompt, self._names

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from common.messages import Job, Sampling, Score
 
+MOST_STREAM_TOKENS = 8  # by default: its newest, and drafts
+UNDRAFTED = -1  # holds the place of a draft that the draft model makes in the same step
+
 
 @dataclass(eq=False, slots=True)
 class History:
@@ -29,6 +32,7 @@ class Draw(NamedTuple):
     position: int  # in the output
     top_scores: int | None = None
     history: History | None = None  # only if it matters
+    draft: int | None = None  # the token before, if that is a draft, and so not in the history
 
 
 class Scoring(NamedTuple):
@@ -43,11 +47,28 @@ class Kind(Enum):
     CHUNK = auto()  # stops short of the sequence's end, so it samples nothing
     FIRST = auto()  # ends a prompt, and samples the first token of each choice
     STREAM = auto()  # samples the next token of an answer
+    VERIFY = auto()  # a stream's newest token and then drafts. It samples after each of them
     HANDOFF = auto()  # samples too, and then another worker pulls the pages, so the last one's tail is zeroed
 
 
 # For the code that runs once for each stream. Python 3.11 takes ten times as long to find an enum's member.
-STREAM, HANDOFF = Kind.STREAM, Kind.HANDOFF
+STREAM, VERIFY, HANDOFF = Kind.STREAM, Kind.VERIFY, Kind.HANDOFF
+
+
+class Drafting(NamedTuple):
+    """A draft model's part in a span. Its KV lies in a second part of the same pages.
+
+    A standalone model first runs the tokens that it has not seen, and then drafts. A head first drafts from
+    a state that the last step left. Then it runs the span's rows, each with the token that follows it: those
+    in `tokens`, and then those that the span draws.
+    """
+
+    start: int  # it writes KV from here
+    end: int
+    tokens: list[int]
+    drafts: int = 0  # how many to make
+    state: int = 0  # of the last step's rows that drew, the one that gave this span's first token
+    gaps: Sequence[int] = ()  # as a span's
 
 
 class Span(NamedTuple):
@@ -57,16 +78,30 @@ class Span(NamedTuple):
     tokens: list[int]  # in a step that runs ahead, ~n stands for the nth draw of the step before
     start: int
     pages: "array[int]"
-    draws: Sequence[Draw] = ()  # from the logits of its last token
+    draws: Sequence[Draw] = ()  # from the logits of its last token, unless it verifies
     scoring: Scoring | None = None
     copy_from: int | None = None  # first fill the last page from this one
+    drafting: Drafting | None = None
+    gaps: Sequence[int] = ()  # the places in `pages` of full ones that attention leaves out
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def drawing_rows(self) -> int:
+        """How many of its last tokens need logits."""
+        return len(self.tokens) if self.kind is VERIFY else min(1, len(self.draws))
+
+    def finished_draft_pages(self, page_size: int) -> range:
+        """As `finished_pages`, for the draft model's KV, and as places in `pages`."""
+        assert self.drafting
+        start, end = self.drafting[:2]
+        handed_off = self.kind is HANDOFF and end == self.end
+        return range(start // page_size, (end + (page_size - 1) * handed_off) // page_size)
+
     def finished_pages(self, page_size: int) -> "array[int]":
-        """Those that nothing writes to afterwards."""
+        """Those that nothing writes to afterwards, unless a draft in them is rejected."""
         end = self.start + len(self.tokens) + (page_size - 1 if self.kind is HANDOFF else 0)
         return self.pages[self.start // page_size : end // page_size]
 
@@ -90,3 +125,5 @@ class Result(NamedTuple):
     samples: Samples = ()  # one for each draw
     scores: Sequence[Score] = ()  # one for each token of its scoring
     checksums: Sequence[tuple[int, int]] = ()  # each page that it finished, with its checksum
+    drafts: Sequence[int] = ()  # those that it verified
+    draft_checksums: Sequence[int] = ()  # of its finished draft pages

@@ -111,7 +111,7 @@ class Follower:
                     self._mover.note(message)
 
     async def _step(self, step: RankStep) -> None:
-        await asyncio.wrap_future(self._step_thread.submit(self._runner.forward, step.unpack()))
+        await asyncio.wrap_future(self._step_thread.submit(self._runner.assist, step.unpack()))
         write_timeline()
 
     async def _read(self, link: Link, read: RankRead) -> None:

@@ -81,7 +81,7 @@ class Leader:
             kernels.share_cores(self._board)
         mover = Mover(settings, Shard(0, settings.tp), loaded, self._host)
         others = await followers.ready()
-        if settings.tp > loaded.layout.kv_heads:
+        if settings.tp > loaded.groups[0].kv_heads:
             check_alike(loaded.arithmetic, others)
         info = self._describe(loaded, mover.transport, others)
         core = Core(
@@ -104,8 +104,9 @@ class Leader:
             core.draining_to != "exit" and (registered.is_set() or not settings.etcd)
         )
         log.info(
-            "ready at %s: %s in %s, kernels %s, transport %s, room for %d tokens",
-            url, info.model, info.fingerprint.kv.dtype, info.kernels, ", ".join(info.paths), info.pool_tokens,
+            "ready at %s: %s in %s, kernels %s, speculation %s, transport %s, room for %d tokens",
+            url, info.model, info.fingerprint.kv.dtype, info.kernels, info.speculation.algorithm,
+            ", ".join(info.paths), info.pool_tokens,
         )  # fmt: skip
         record = discovery.Record(discovery.RECORD_VERSION, info.peer.id, info.role, url)
         await race(
@@ -119,6 +120,8 @@ class Leader:
             id=f"{self._role}-{secrets.token_hex(6)}",
             control=network.address("tcp", self._host, network.port_of(self._control)),
             transports=[transport.endpoint, *(each.endpoint for each in others)],
+            drafter=loaded.drafter,
+            pages=len(runner.pool),
         )
         return WorkerInfo(
             peer=peer,
@@ -129,7 +132,7 @@ class Leader:
             vocab_size=runner.model.config.vocab_size,
             max_model_len=loaded.max_model_len,
             pool_tokens=len(runner.pool) * settings.page_size,
-            kv_bytes_per_token=loaded.layout.page_bytes // settings.page_size,
+            kv_bytes_per_token=loaded.groups[0].page_bytes // settings.page_size,
             chunk_size=loaded.chunk_size,
             max_running=settings.max_running_requests,
             max_queued=settings.max_queued_requests,
@@ -140,4 +143,5 @@ class Leader:
             dummy=settings.load_format == "dummy",
             kernel_choices=runner.model.kernels.choices.made,
             kernels_dropped=loaded.dropped,
+            speculation=loaded.speculation,
         )

@@ -112,9 +112,14 @@ class Shell:
                         self._lock.wait()
                     continue
                 scheduler.step_ended(self._step(step), monotonic())
-                self._cost_fit.stepped(shape, monotonic() - began)
+                if self._cost_fit.stepped(shape, monotonic() - began):
+                    self._refresh_costs()
                 if board:
                     self._lend_cores(board, began)
+
+    def _refresh_costs(self) -> None:
+        life = self._core.life
+        life.costs, life.draft_costs = self._cost_fit.costs(), self._cost_fit.draft_costs()
 
     def _lend_cores(self, board: Board, began: float) -> None:
         """While another worker prefills, streams take only the steps that keep their pauses short."""
@@ -176,6 +181,7 @@ class Shell:
             await asyncio.sleep(TICK_S)
             with self._event():
                 self._core.tick(monotonic())
+                self._refresh_costs()
             write_timeline()
 
     def _receive(self, link: bytes, message: Incoming) -> None:
@@ -194,11 +200,11 @@ class Shell:
 
     async def _read(self, read: Read) -> None:
         started, connected = monotonic(), read.source in self._sources.paths
-        reads, result = await self._sources.read(read)
+        reads, result, drafts = await self._sources.read(read)
         with self._event():
             if connected and not isinstance(result, str):
                 self._cost_fit.pulled(len(read.local) * self._core.roster.page_size, monotonic() - started)
-            self._core.read_ended(read, result, monotonic())
+            self._core.read_ended(read, result, monotonic(), drafts)
         trace("read", started, pages=len(read.local))
         self._telemetry.carried(reads)
 

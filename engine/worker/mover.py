@@ -4,15 +4,16 @@ import asyncio
 import threading
 from concurrent.futures import Future
 from time import monotonic
+from typing import NamedTuple
 
 from common.settings import WorkerSettings
 from common.telemetry.timeline import trace
-from engine.cache.layout import HeadRun
+from engine.cache.layout import HeadRun, group_offsets
 from engine.kernels.choose import choose_kernels
 from engine.parallel.shard import Shard, divides_kv
 from engine.runner.checksums import Checker
 from engine.runner.loading import Loaded
-from engine.worker.rank_messages import Carried, Exposed, Forget, Notice, RankRead, RankReadEnded
+from engine.worker.rank_messages import Carried, Exposed, Forget, GroupPages, Notice, RankRead, RankReadEnded
 from engine.worker.transports import open_transport
 from kvtransfer import Piece, TransferError, pieces
 from kvtransfer.backend import Range
@@ -20,28 +21,43 @@ from kvtransfer.backend import Range
 LATE_NEWS_S = 2.0  # a peer can hear of an offer from rank 0 before this rank does
 
 
+class _Region(NamedTuple):
+    """One cache group's pages in a buffer."""
+
+    start: int
+    page_bytes: int
+
+
 class Mover:
     def __init__(self, settings: WorkerSettings, shard: Shard, loaded: Loaded, host: str) -> None:
-        self._shard, self._layout = shard, loaded.layout
-        self._page_bytes = loaded.layout.per_rank(shard.size).page_bytes
-        self._holds = [0] * len(loaded.runner.pool)  # how many offer each page
+        self._shard, self.groups = shard, loaded.groups
+        model, drafter, pool = loaded.runner.model, loaded.runner.drafter, loaded.runner.pool
+        self._holds = [0] * len(pool)  # how many offer each page
         self._changed = threading.Condition()
-        model, pool = loaded.runner.model, loaded.runner.pool
+        self._regions = self._regions_of(shard.size, len(pool))
         # Without a team of threads, which would take the cores from the steps.
         kernels = choose_kernels(model.kernels.name, pool.device, model.dtype, threads=1)
-        self._checker = Checker(kernels, pool, shard, loaded.layout.kv_heads)
-        self.kv_heads = loaded.layout.kv_heads
+        pools = zip([pool, drafter.pool] if drafter else [pool], self.groups, strict=True)
+        self._checkers = [Checker(kernels, each, shard, layout.kv_heads) for each, layout in pools]
         self.transport = open_transport(settings, shard.rank, loaded.buffer, host, self._on_offer)
 
     async def read(self, read: RankRead) -> RankReadEnded:
         """Returns only once no more bytes can land, even if one read fails early."""
-        size = len(read.endpoints)
-        if not divides_kv(self._layout.kv_heads, size):
+        size, wanted = len(read.endpoints), list(enumerate(read.groups))
+        if not all(divides_kv(self.groups[group].kv_heads, size) for group, _ in wanted):
             return RankReadEnded(read.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
-        copies = [(run, self._copy_heads(read, run)) for run in self._layout.head_runs(self._shard, size)]
-        reads = [await self._carried(read, run, copy) for run, copy in copies]
-        failed = any(each.error for each in reads)
-        return RankReadEnded(read.id, reads, [] if failed else await self._checker.parts(read.local))
+        theirs, copies = self._regions_of(size, read.pool_pages), []
+        for group, pages in wanted:
+            for run in self.groups[group].head_runs(self._shard, size):
+                endpoint = read.endpoints[run.rank]
+                copy = self._copy(endpoint, _pieces(pages, run, theirs[group], self._regions[group]))
+                copies.append((endpoint, run.size * len(pages.local), copy))
+        reads = [await self._carried(*each) for each in copies]
+        if any(each.error for each in reads):
+            return RankReadEnded(read.id, reads, [])
+        return RankReadEnded(
+            read.id, reads, [await self._checkers[group].parts(pages.local) for group, pages in wanted]
+        )
 
     def note(self, notice: Notice) -> None:
         if isinstance(notice, Exposed):
@@ -54,33 +70,46 @@ class Mover:
             for endpoint in notice.endpoints:
                 act(endpoint)
 
-    def _copy_heads(self, read: RankRead, run: HeadRun) -> Future[None]:
-        theirs, ours = self._layout.per_rank(len(read.endpoints)).page_bytes, self._page_bytes
-        if theirs == ours:
-            wanted = pieces(read.remote, read.local, ours)
-        else:
-            pages = zip(read.remote, read.local, strict=True)
-            wanted = [
-                Piece(far * theirs + run.remote, near * ours + run.local, run.size) for far, near in pages
-            ]
-        started, copy = monotonic(), self.transport.read(read.endpoints[run.rank], wanted)
+    def _regions_of(self, ranks: int, pages: int) -> list[_Region]:
+        """In the buffer of each rank of such a worker."""
+        layouts = [each.per_rank(ranks) for each in self.groups]
+        starts = group_offsets(layouts, pages)
+        return [_Region(start, layout.page_bytes) for start, layout in zip(starts, layouts, strict=False)]
+
+    def _copy(self, endpoint: bytes, wanted: list[Piece]) -> Future[None]:
+        started, copy = monotonic(), self.transport.read(endpoint, wanted)
         copy.add_done_callback(lambda _: trace("copy", started, pieces=len(wanted)))
         return copy
 
-    async def _carried(self, read: RankRead, run: HeadRun, copy: Future[None]) -> Carried:
-        endpoint, failure = read.endpoints[run.rank], None
+    async def _carried(self, endpoint: bytes, size: int, copy: Future[None]) -> Carried:
+        failure = None
         try:
             await asyncio.wrap_future(copy)
         except TransferError as error:
             failure = str(error)
-        return Carried(self.transport.path(endpoint), run.size * len(read.local), failure)
+        return Carried(self.transport.path(endpoint), size, failure)
 
     def _on_offer(self, ranges: list[Range]) -> bool:
         """Called on the transport's threads."""
-        page = self._page_bytes
 
         def offered() -> bool:
-            return all(all(self._holds[at // page : -(-(at + size) // page)]) for at, size in ranges)
+            return all(
+                all(self._holds[max(0, at - start) // page : -(-(at + size - start) // page)])
+                for start, page in self._regions
+                for at, size in ranges
+                if at + size > start
+            )
 
         with self._changed:
             return self._changed.wait_for(offered, LATE_NEWS_S if self._shard.rank else 0)
+
+
+def _pieces(pages: GroupPages, run: HeadRun, theirs: _Region, ours: _Region) -> list[Piece]:
+    if theirs.page_bytes == ours.page_bytes:
+        found = pieces(pages.remote, pages.local, ours.page_bytes)
+    else:
+        found = [
+            Piece(far * theirs.page_bytes + run.remote, near * ours.page_bytes + run.local, run.size)
+            for far, near in zip(pages.remote, pages.local, strict=True)
+        ]
+    return [Piece(theirs.start + far, ours.start + near, size) for far, near, size in found]

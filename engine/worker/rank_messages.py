@@ -8,7 +8,7 @@ from msgspec import Struct
 from common.messages import Message, RoleName, Sampling
 from common.settings import WorkerSettings
 from engine.models.config import ModelConfig
-from engine.scheduler.step import Draw, Kind, Scoring, Span
+from engine.scheduler.step import Drafting, Draw, Kind, Scoring, Span
 
 FROZEN_AFTER_S = 5.0
 ASSEMBLE_S = 600.0
@@ -51,24 +51,30 @@ class Probe(Message, frozen=True):
 class RankStep(Message, frozen=True):
     """Only rank 0 samples. The others need to know only where, to add their part of the logits."""
 
-    spans: list[tuple[Kind, list[int], int, bytes, int, Scoring | None, int | None]]
+    spans: list[tuple[Kind, list[int], int, bytes, int, Scoring | None, int | None, Drafting | None]]
 
     @classmethod
     def of(cls, spans: list[Span]) -> Self:
-        return cls([(*span[:3], span.pages.tobytes(), len(span.draws), *span[5:]) for span in spans])
+        return cls([(*span[:3], span.pages.tobytes(), len(span.draws), *span[5:8]) for span in spans])
 
     def unpack(self) -> list[Span]:
+        draw = Draw(Sampling(), 0, 0)
         return [
-            Span(kind, tokens, start, array("i", pages), [Draw(Sampling(), 0, 0)] * draws, scoring, copy_from)
-            for kind, tokens, start, pages, draws, scoring, copy_from in self.spans
+            Span(kind, tokens, start, array("i", pages), [draw] * draws, scoring, copy_from, drafting)
+            for kind, tokens, start, pages, draws, scoring, copy_from, drafting in self.spans
         ]
+
+
+class GroupPages(Struct, frozen=True, array_like=True):
+    remote: list[int]
+    local: list[int]
 
 
 class RankRead(Message, frozen=True):
     id: int
     endpoints: list[bytes]  # the source's, by rank
-    remote: list[int]
-    local: list[int]
+    pool_pages: int  # the source's
+    groups: list[GroupPages]  # what to read of each cache group
 
 
 class Carried(Struct, frozen=True, array_like=True):
@@ -84,7 +90,7 @@ class RankReadEnded(Message, frozen=True):
 
     id: int
     reads: list[Carried]
-    checksums: list[int]  # this rank's part of each page's, unless a read failed
+    checksums: list[list[int]]  # for each group, this rank's part of each page's, unless a read failed
 
 
 class Forget(Message, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
 
 from common.links import Link
@@ -11,16 +12,19 @@ from common.tasks import Background
 from engine.runner.checksums import join
 from engine.worker.followers import Followers
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Carried, Distrust, Forget, Notice, RankRead
+from engine.worker.rank_messages import Carried, Distrust, Forget, GroupPages, Notice, RankRead
 from kvtransfer.protocol import ToReceiver, ToSource
 from kvtransfer.pulls import Corrupted, Read
 
 log = logging.getLogger(__name__)
 
+Checksums = list[list[int]]  # each page's, by each copy of the heads
+
 
 class _Source(NamedTuple):
     link: Link
     endpoints: list[bytes]
+    pages: int
     tasks: list[asyncio.Task[None]]
 
 
@@ -39,26 +43,35 @@ class SourceLinks:
         if peer.id not in self._sources:
             link = Link(peer.control, ToReceiver, self._secret)
             tasks = map(self._tasks.start, (link.serve(self._deliver), self._watch(peer.id, link)))
-            self._sources[peer.id] = _Source(link, peer.transports, list(tasks))
+            self._sources[peer.id] = _Source(link, peer.transports, peer.pages, list(tasks))
         self._sources[peer.id].link.send(message)
 
     def tell_ranks(self, notice: Notice) -> None:
         self._mover.note(notice)
         self._followers.tell(notice)
 
-    async def read(self, read: Read) -> tuple[list[Carried], list[list[int]] | str]:
-        """Returns once the read has ended on every rank, with an error or the checksums of what landed."""
-        order = RankRead(read.id, self._sources[read.source].endpoints, read.remote, read.local)
+    async def read(self, read: Read) -> tuple[list[Carried], Checksums | str, Checksums]:
+        """Returns once the read has ended on every rank, with what `Core.read_ended` takes."""
+        source, groups = self._sources[read.source], [GroupPages(read.remote, read.local)]
+        if read.extras:
+            groups.append(
+                GroupPages(*(list(compress(each, read.extras)) for each in (read.remote, read.local)))
+            )
+        order = RankRead(read.id, source.endpoints, source.pages, groups)
         following = asyncio.create_task(self._followers.read(order))
         ours, theirs = await self._mover.read(order), await following
         reads = [each for rank in (ours, *theirs) for each in rank.reads]
         if error := next((each.error for each in reads if each.error), None):
-            return reads, error
+            return reads, error, []
         path = ",".join(sorted({each.path for each in reads if each.path}))
         if path != self.paths.get(read.source):
             self.paths[read.source] = path
             log.info("KV from %s comes over %s", read.source, path)
-        return reads, join([rank.checksums for rank in (ours, *theirs)], self._mover.kv_heads)
+        own, *drafts = (
+            join([rank.checksums[group] for rank in (ours, *theirs)], self._mover.groups[group].kv_heads)
+            for group in range(len(groups))
+        )
+        return reads, own, drafts[0] if drafts else []
 
     def corrupted(self, news: Corrupted) -> None:
         self.tell_ranks(Distrust(self._sources[news.source].endpoints))

@@ -39,6 +39,8 @@ COUNTERS = {
     "prompt_tokens_cached": "Prompt tokens that it found in its prefix cache.",
     "prompt_tokens_borrowed": "Prompt tokens that it pulled from another worker's cache into its own.",
     "tokens_generated": "Tokens that it sampled.",
+    "tokens_drafted": "Draft tokens that it verified.",
+    "tokens_accepted": "Draft tokens that it found right, each of which saved a step.",
     "preemptions": "Streams that gave up their pages for an older one.",
     "checksum_failures": "Pages that it pulled, and found to differ from what was computed.",
 }

@@ -28,8 +28,8 @@ from engine.models.checkpoint.download import download_model
 from engine.parallel.group import Rehearsal
 from engine.parallel.shard import Shard
 from engine.runner import loading
+from engine.runner.pools import pool_buffer
 from engine.runner.probe import describe_setup
-from engine.runner.runner import pool_buffer
 from kvtransfer import Transport, Unavailable, hardware, registry
 from kvtransfer.hardware import Card, read_text
 

@@ -31,6 +31,7 @@ COLUMNS = {
     "cached": "{pages[cached]}",
     "computed": "{prompt_tokens_computed}",
     "generated": "{tokens_generated}",
+    "drafts accepted": "{tokens_accepted}/{tokens_drafted}",
 }
 
 

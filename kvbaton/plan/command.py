@@ -53,7 +53,7 @@ def _plan(workload: Workload, profile: Profile, settings: PlanSettings) -> repor
                 console.print(f"replaying {replay}")
             progress.update(task, completed=arrived)
 
-        planner = Planner(workload, profile, targets, show)
+        planner = Planner(workload, profile, targets, show, settings.acceptance_rate)
         if settings.decode:
             fleet = settings.prefill, settings.decode
             given = planner.judge(*fleet)

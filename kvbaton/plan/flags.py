@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from common.flags import OneOf, between, flag, positive, ranks, same_as
+from common.flags import OneOf, between, flag, number, positive, ranks, same_as
 from common.settings import EngineSettings, FrontendSettings
 
 MAX_WORKERS = 1024  # in one fleet
@@ -45,6 +45,11 @@ class PlanSettings(Struct, frozen=True, kw_only=True):
     gpu_memory: float | None = flag(None, "its memory's GB", positive)
     link_bandwidth: float = flag(40.0, "with --model: the GB/s at which one GPU pulls KV", positive)
     tp: int = flag(1, "with --model: GPUs in a worker", ranks, "--tp-size")
+    acceptance_rate: float = flag(
+        0.0,
+        "with speculation: the chance that a draft is accepted, once those before it are",
+        number(lambda value: 0 <= value <= 1, "from 0 to 1"),
+    )
     prefill: int = flag(0, "with --decode: the prefill workers of that fleet", between(0, MAX_WORKERS))
     decode: int | None = flag(None, "judge a fleet of this many decode workers", between(1, MAX_WORKERS))
     json: bool = flag(False, "print the plan as JSON")

@@ -10,7 +10,7 @@ from common.messages import PING_EVERY_S, FromWorker, Job, RoleName
 from common.profile import Profile
 from common.settings import BalancerSettings
 from engine.scheduler.sequence import Sequence
-from kvbaton.plan.worker import Surroundings, TimedWorker
+from kvbaton.plan.worker import Run, Surroundings, TimedWorker
 from kvbaton.plan.workload import Request, Workload
 from kvbaton.sim.clock import Clock
 from kvbaton.sim.worker import describe
@@ -35,12 +35,13 @@ class Record:
 
 class Replay:
     def __init__(
-        self, workload: Workload, profile: Profile, prefill: int, decode: int, settings: BalancerSettings
-    ) -> None:
+        self, workload: Workload, profile: Profile, prefill: int, decode: int, settings: BalancerSettings,
+        acceptance_rate: float = 0.0,
+    ) -> None:  # fmt: skip
         self.settings, self.clock, self.missed = settings, Clock(), 0
         self.records = [Record(request) for request in workload.requests]
         self.dispatcher = Dispatcher(settings, "lb", random.Random(0))
-        around = Surroundings(workload, self.clock, self._from_worker, self._sampled)
+        around = Surroundings(workload, self.clock, self._from_worker, self._sampled, acceptance_rate)
         self.workers, self.pulled_by_second = around.workers, around.pulled_by_second
         self._arrived, self._ticking = 0, False
         fleets: dict[RoleName, int] = {"prefill": prefill, "decode": decode}
@@ -66,13 +67,14 @@ class Replay:
             self.clock.advance()
         return self
 
-    def _sampled(self, sequence: Sequence, tokens: int, each: float) -> None:
-        """The last of them now, and the others `each` apart. Only that last goes to the dispatcher."""
-        record, first = self.records[int(sequence.job.id)], self.clock.now - (tokens - 1) * each
+    def _sampled(self, sequence: Sequence, run: Run) -> None:
+        """Only the last of its tokens goes to the dispatcher."""
+        record, tokens = self.records[int(sequence.job.id)], run.steps
+        first = self.clock.now - (tokens - 1) * run.each
         if record.first is None:
             record.first = first
         else:
-            record.pause = max(record.pause, first - record.last, each)
+            record.pause = max(record.pause, first - record.last, run.pause)
         record.last = self.clock.now
         if record.pause > self.settings.itl_slo or record.first - record.request.at > self.settings.ttft_slo:
             self._miss(record)

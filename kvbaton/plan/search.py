@@ -24,8 +24,10 @@ Progress = Callable[[str, int], None]  # which replay is under way, and how many
 
 class Planner:
     def __init__(
-        self, workload: Workload, profile: Profile, settings: BalancerSettings, progress: Progress
-    ) -> None:
+        self, workload: Workload, profile: Profile, settings: BalancerSettings, progress: Progress,
+        acceptance_rate: float = 0.0,
+    ) -> None:  # fmt: skip
+        self._acceptance_rate = acceptance_rate
         self._workload, self._profile, self._settings, self._progress = workload, profile, settings, progress
         self._tried: dict[tuple[int, int], Verdict] = {}
 
@@ -35,7 +37,7 @@ class Planner:
         settings = replace(self._settings, disaggregate="always" if prefill else "never")
         name = f"{prefill} + {decode} workers" + (f" at {faster:.2f} times the rate" if faster != 1 else "")
         self._progress(name, 0)
-        replay = Replay(workload, self._profile, prefill, decode, settings)
+        replay = Replay(workload, self._profile, prefill, decode, settings, self._acceptance_rate)
         replay.run(math.inf if whole else self._may_miss + 1, partial(self._progress, name))
         return Verdict.of(replay, self._profile, prefill, decode)
 

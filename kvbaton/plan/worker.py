@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from common.cache_key import CacheKey
 from common.costs import Costs
 from common.messages import Description, FromWorker, Job, WorkerInfo
+from decode.speculation.drafter import Guess
+from decode.speculation.lengths import Prices, best_lengths
 from engine.scheduler.cost_fit import shape_of
 from engine.scheduler.prompt import Prompt
 from engine.scheduler.sequence import Destination, Sequence
-from engine.scheduler.step import STREAM, Result, Sample, Step
+from engine.scheduler.step import MOST_STREAM_TOKENS, STREAM, UNDRAFTED, Result, Sample, Step
 from kvbaton.plan.workload import Workload
 from kvbaton.sim.clock import Clock
 from kvbaton.sim.worker import VirtualWorker
@@ -24,6 +26,7 @@ from kvtransfer.protocol import ToReceiver
 from kvtransfer.pulls import Ask, Read
 
 LONGEST_RUN_S = 0.5
+DRAFT_PASS_SHARE = 0.05  # of a step's fixed cost. Assumed, for a head of one layer
 SAMPLED, NOTHING = Result([Sample(0)]), Result()
 
 
@@ -34,7 +37,8 @@ class Surroundings:
     workload: Workload
     clock: Clock
     to_balancer: Callable[[str, FromWorker], None]
-    sampled: Callable[[Sequence, int, float], None]  # that many tokens, that far apart, and the last just now
+    sampled: Callable[[Sequence, "Run"], None]  # the last of its tokens just now
+    acceptance_rate: float = 0.0
     workers: dict[str, "TimedWorker"] = field(default_factory=dict)
     pulled_by_second: Counter[int] = field(default_factory=Counter)  # tokens
 
@@ -47,10 +51,11 @@ class Surroundings:
 
 
 @dataclass(eq=False)
-class _Run:
+class Run:
     began: float
     each: float  # seconds
-    steps: int
+    steps: int  # or with drafts, the tokens of each stream
+    pause: float  # of one real step, which with drafts gives several tokens
 
 
 class TimedWorker(VirtualWorker):
@@ -58,7 +63,7 @@ class TimedWorker(VirtualWorker):
         super().__init__(around.clock, info, costs, make_prompt=around.prompt)
         self.has_news = True  # that a status would show
         self._around, self._roster, self._wire_free = around, self.core.roster, 0.0
-        self._run: _Run | None = None
+        self._run: Run | None = None
 
     def tell(self, link: bytes, message: FromWorker | Description) -> bool:
         self.clock.after(0, self._around.to_balancer, self.info.peer.id, message)
@@ -91,19 +96,29 @@ class TimedWorker(VirtualWorker):
         ):
             steps = max(1, math.ceil((self.clock.now - run.began) / run.each))
             if steps < run.steps:
-                self._begin(_Run(run.began, run.each, steps))
+                self._begin(Run(run.began, run.each, steps, run.pause))
         super().react()
 
     def run(self, step: Step) -> None:
         shape, steps = shape_of(step.spans), 1
-        each = self.costs.of_step(shape)
+        each, gain = self.costs.of_step(shape), 1.0
         if not shape.prompt_tokens and all(span.kind is STREAM for span in step.spans):
+            if self._around.acceptance_rate:
+                each, gain = self._with_drafts(shape.streams, each)
             steps = min(sequence.job.max_tokens - sequence.generated for sequence in self._roster.step)
-            steps = max(1, min(steps, int(LONGEST_RUN_S / each)))
+            steps = max(1, min(steps, int(LONGEST_RUN_S * gain / each)))
             while steps > 1 and not self._make_room(steps):
                 steps //= 2
             each += self.costs.context_token * shape.streams * (steps - 1) / 2
-        self._begin(_Run(self.clock.now, each, steps))
+        self._begin(Run(self.clock.now, each / gain, steps, each))
+
+    def _with_drafts(self, streams: int, plain: float) -> tuple[float, float]:
+        """A step's seconds, and each stream's mean tokens. All streams are alike, so one stands for all."""
+        chances = [self._around.acceptance_rate**depth for depth in range(1, MOST_STREAM_TOKENS)]
+        prices = Prices(1, plain, 0.0, streams * self.costs.stream, DRAFT_PASS_SHARE * self.costs.step)
+        pace, guess = self.core.life.balancers.pace, Guess([UNDRAFTED] * len(chances), chances)
+        [length] = best_lengths([guess], prices, pace.pause if pace else math.inf)
+        return plain + length * (prices.draft + prices.draft_pass), 1 + sum(chances[:length])
 
     def _migrates(self) -> bool:
         return bool(self.core.draining_to) and any(
@@ -121,17 +136,17 @@ class TimedWorker(VirtualWorker):
             sequence.pages.extend(pages.pop() for _ in range(count) if pages)
         return pages is not None
 
-    def _begin(self, run: _Run) -> None:
+    def _begin(self, run: Run) -> None:
         self._run = run
         self.clock.after(max(0, run.began + run.steps * run.each - self.clock.now), self._end, run)
 
-    def _end(self, run: _Run) -> None:
+    def _end(self, run: Run) -> None:
         if run is not self._run:  # it was cut short
             return
         step, counters, skipped, self._run = self._roster.step, self.core.counters, run.steps - 1, None
         for sequence, span in step.items():
             if span.draws:
-                self._around.sampled(sequence, run.steps, run.each)
+                self._around.sampled(sequence, run)
             if skipped:
                 counters.tokens_generated += skipped
                 counters.context_tokens += skipped * sequence.length

@@ -1,6 +1,7 @@
 """A worker's shell in simulated time. A subclass supplies the device and the network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -38,6 +39,7 @@ class VirtualWorker(ABC):
         """It reports `costs` as if it had measured them. `options` are its core's."""
         self.clock, self.info, self.costs = clock, info, costs
         self.core = Core(info, [PrefillRole, DecodeRole], **options)
+        self.core.life.costs = costs
 
     @abstractmethod
     def run(self, step: Step) -> None:
@@ -68,8 +70,8 @@ class VirtualWorker(ABC):
         self.core.from_source(message, self.clock.now)
         self.react()
 
-    def read_ended(self, read: Read, result: list[list[int]] | str) -> None:
-        self.core.read_ended(read, result, self.clock.now)
+    def read_ended(self, read: Read, result: list[list[int]] | str, drafts: Iterable[list[int]] = ()) -> None:
+        self.core.read_ended(read, result, self.clock.now, drafts)
         self.react()
 
     def step_ended(self, results: list[Result]) -> None:

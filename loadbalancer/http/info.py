@@ -174,6 +174,7 @@ def _worker_row(frontend: Frontend, worker: Worker) -> Json:
         "kernels": info.kernels,
         "kernel_choices": info.kernel_choices,
         "kernels_dropped": info.kernels_dropped,
+        "speculation": info.speculation.algorithm,
         "page_size": info.fingerprint.kv.page_size,
         "running": status.running,
         "waiting": status.waiting,

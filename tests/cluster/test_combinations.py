@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.drafts import add_nextn, save_eagle3
 from tests.support.faults import Faults, run_ahead
 from tests.support.forked import ForkedServer, split_cluster
 from tests.support.fp8 import save_fp8
@@ -38,6 +39,29 @@ PRECISIONS = {
     "fp8 cache": Precision(("--kv-cache-dtype", "fp8"), one_size=True),
     "deterministic bfloat16": Precision(("--dtype", "bfloat16", "--deterministic"), one_size=True),
 }
+
+
+def drafter(algorithm, *flags, count=3):
+    return "--speculative-algorithm", algorithm, "--speculative-num-draft-tokens", count, *flags
+
+
+def rounded_copy(model):
+    """It is mostly right."""
+    return "--speculative-draft-model-path", model, "--speculative-draft-model-quantization", "int8"
+
+
+# From the model's folder, before it is converted, to the fleet's flags.
+DRAFTERS = {
+    "off": lambda model: ("--speculative-algorithm", "off"),
+    "auto": lambda model: (),
+    "auto with a model": rounded_copy,
+    "ngram": lambda model: drafter("ngram", count=9),
+    "standalone": lambda model: drafter("standalone", *rounded_copy(model)),
+    "eagle3": lambda model: drafter(
+        "eagle3", "--speculative-draft-model-path", save_eagle3(model / "head", model)
+    ),
+    "nextn": lambda model: add_nextn(model) and drafter("nextn", count=2),
+}
 # The tensor-parallel sizes of the prefill workers, and of the decode workers.
 SIZES = [((1, 1), (1, 1)), ((2, 1), (1, 1)), ((1, 1), (2, 1)), ((1, 2), (1, 2))]
 TRANSPORTS = ["shm", "tcp", "mooncake", "nixl"]
@@ -59,11 +83,13 @@ OPTIONS = {
     "prompt scoring": lambda rng: {"echo": True, "logprobs": 1},
     "grammar": lambda rng: {"regex": r"([a-z]{3,9}-[0-9]{2};){3}"},
     "stop token": lambda rng: {"logit_bias": {"7": 100}, "stop_token_ids": [7], "min_tokens": 5},
+    "repeats": lambda rng: {"frequency_penalty": -1.5, "presence_penalty": -2},  # which n-grams can draft
+    "forced text": lambda rng: {"regex": r"(the (first|other) part of it is [0-9]; ){2}"},
     "cache salt": lambda rng: {"cache_salt": rng.choice("ab")},
     "streamed": lambda rng: {"stream": True},
 }
 # No grammar allows that token, and a grammar's end may come before min_tokens.
-CLASHES = {"grammar": "stop token", "stop token": "grammar"}
+CLASHES = {"grammar": "stop token", "forced text": "stop token"}
 FAULTS = {}
 salts = map(str, itertools.count())
 
@@ -138,6 +164,7 @@ DRAWN = {
     "sizes": SIZES,
     "transport": TRANSPORTS,
     "patch": PATCHES,
+    "drafter": DRAFTERS,
     "fault": FAULTS,
 } | FLAGS
 
@@ -166,8 +193,8 @@ def draw_requests(rng):
     for own in rng.sample(list(OPTIONS), len(OPTIONS)):
         prompt = stem[: rng.choice([0, 16, 33, 70])] + tokens(rng.choice([1, 2, 15, 16, 30]))
         request = {"prompt": prompt, "max_tokens": rng.randint(8, 24), "seed": rng.getrandbits(32)}
-        others = [name for name in OPTIONS if rng.random() < 0.25 and CLASHES.get(name) != own]
-        for name in [*(name for name in others if CLASHES.get(name) not in others), own]:
+        others = [name for name in OPTIONS if rng.random() < 0.25 and name != CLASHES.get(own)]
+        for name in [*(name for name in others if CLASHES.get(name) not in [*others, own]), own]:
             request |= OPTIONS[name](rng)
         requests.append(request)
     long = {"prompt": stem, "max_tokens": 100, "seed": rng.getrandbits(32), "stream": True}
@@ -216,25 +243,42 @@ def disturbed(balancer, faults, inject, long, *requests):
 
 @pytest.mark.parametrize("seed", seeds())
 def test_a_drawn_fleet_answers_as_a_plain_worker_does(seed, smollm, tmp_path):
-    print(hand := deal(seed))
+    check_fleet(deal(seed), seed, smollm, tmp_path)
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(["ngram", "standalone", "eagle3", "nextn"])))
+def test_each_drafter_changes_no_answer_through_a_pair_and_a_killed_decode_worker(
+    seed, name, smollm, tmp_path
+):
+    plain = {"precision": "float32", "sizes": SIZES[0], "transport": "tcp", "--kv-cache-tokens": 256}
+    rows = check_fleet(deal(seed) | plain | {"drafter": name, "fault": "kill_decode"}, seed, smollm, tmp_path)
+    [survivor] = (row for row in rows if row["role"] == "decode")
+    assert survivor["tokens_drafted"] > survivor["tokens_accepted"] > 0
+
+
+def check_fleet(hand, seed, smollm, tmp_path):
+    """Returns its workers' rows."""
+    print(hand := hand | {"family": "deepseek_v3"} if hand["drafter"] == "nextn" else hand)
     require_backend(hand["transport"])
     precision, (prefill, decode) = PRECISIONS[hand["precision"]], hand["sizes"]
     size = min(max(prefill), max(decode)) if precision.one_size else 1
     if precision.one_size:
         prefill = decode = size, size
     shape = {"vocab_size": SMALL_VOCABULARY, "max_position_embeddings": 512}
-    model = precision.convert(save_model(tmp_path / "model", hand["family"], seed, **shape))
-    add_tokenizer(model, smollm)
+    add_tokenizer(model := save_model(tmp_path / "model", hand["family"], seed, **shape), smollm)
+    drafting = DRAFTERS[hand["drafter"]](model)
+    add_tokenizer(model := precision.convert(model), smollm)
     common, faults = ("--model", model, *precision.flags), Faults(tmp_path)
     flags = [
         "--transfer-backend",
         hand["transport"],
+        *drafting,
         *(each for name in FLAGS for each in (name, hand[name])),
     ]
     patches = [*PATCHES[hand["patch"]], faults]
 
     with contextlib.ExitStack() as stack:
-        worker = stack.enter_context(ForkedServer("decode", *common, "--tp", size))
+        worker = stack.enter_context(ForkedServer("decode", *common, "--tp", size, *DRAFTERS["off"](model)))
         plain = stack.enter_context(ForkedServer("lb", "--decode", worker.url))
         fleet = split_cluster(*common, *flags, prefill=prefill, decode=decode, prepare=patches)
         balancer, *_ = stack.enter_context(fleet)
@@ -260,3 +304,4 @@ def test_a_drawn_fleet_answers_as_a_plain_worker_does(seed, smollm, tmp_path):
         paths = {path for row in rows if row["kv_bytes_received"] for path in row["paths"].values()}
         assert {path.partition("/")[0] for path in paths} == {hand["transport"]}
         assert not retries or hand["fault"] in ("kill_prefill", "kill_decode", "flip_a_byte")
+        return rows

@@ -13,7 +13,8 @@ from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import SeededWeights
 from engine.models.config import read_config
 from engine.models.decoder import Decoder
-from engine.runner.runner import Runner, allocate_pool
+from engine.runner.pools import allocate_pool
+from engine.runner.runner import Runner
 from tests.support.forked import ForkedServer
 from tests.support.models import PAGE_BYTES, assert_greedy, oracle, oracle_logits, span
 from tests.support.processes import Server, at_once

@@ -175,7 +175,7 @@ def test_expandable_segments_are_off_for_the_one_allocation(monkeypatch, variabl
 @pytest.mark.gpu
 def test_a_pool_has_cuda_ipc_under_expandable_segments():
     code = (
-        "import torch, kvtransfer; from engine.runner.runner import pool_buffer; "
+        "import torch, kvtransfer; from engine.runner.pools import pool_buffer; "
         "torch.empty(1 << 26, device='cuda'); "  # which leaves a free segment that the pool would fit in
         "print(kvtransfer.Transport(pool_buffer(1 << 24, torch.device('cuda', 0), shared=True)).paths[0])"
     )

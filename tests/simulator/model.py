@@ -1,5 +1,6 @@
 """A model of symbols. A slot of KV is a hash of the cache salt and of every token up to its own."""
 
+from itertools import takewhile
 from zlib import crc32
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from common.messages import Score
 from engine.scheduler.step import Kind, Result, Sample
 
 PAGE, VOCABULARY = 4, 50
+REJECTED = 7  # the KV of a wrong draft, and of those after it
 FINGERPRINT = Fingerprint(
     KVFingerprint("weights", "config", "float32", PAGE, "layout"), TextFingerprint("tokenizer", "template")
 )
@@ -63,27 +65,34 @@ class Memory:
         return [slot for page in pages for slot in self.pages[page]]
 
     def compute(self, span, truth, now):
-        """Runs one span of a step."""
-        start, end = span.start, span.end
+        """Runs one span of a step. Returns its result, and the slots that it wrote."""
+        start, end, drafts = span.start, span.end, span.tokens[1:] if span.kind is Kind.VERIFY else []
+        pairs = zip(span.tokens, truth.tokens[start:], strict=False)
+        right = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         if span.copy_from is not None:
             self.copy(span.pages[start // PAGE], self, span.copy_from)
-        assert span.tokens == truth.tokens[start:end], "a step runs the wrong tokens"
+        assert right >= len(span.tokens) - len(drafts), "a step runs the wrong tokens"
         assert self.read(span.pages)[:start] == truth.slots[:start], "a step reads wrong KV"
-        written = truth.slots[start:end] + [None] * (-end % PAGE if span.kind is Kind.HANDOFF else 0)
+        slots = truth.slots[start : start + right] + [REJECTED] * (len(span.tokens) - right)
+        written = slots + [None] * (-end % PAGE if span.kind is Kind.HANDOFF else 0)
         for at, slot in enumerate(written, start):
             page = span.pages[at // PAGE]
             assert not self.exposed[page], "a step writes to a page that is on offer"
             self.pages[page][at % PAGE] = slot
             if not at % PAGE:
                 self.born[page] = now
-        last, scores = truth.slots[end - 1], []
+        rows, scores = slots if drafts else slots[-1:] * len(span.draws), []
         if scoring := span.scoring:
             scores = list(map(score, truth.slots[start + scoring.row : end], scoring.tokens))
-        tokens = (sample(last, draw.sampling.seed, draw.choice, draw.position) for draw in span.draws)
+        tokens = (
+            sample(row, draw.sampling.seed, draw.choice, draw.position)
+            for row, draw in zip(rows, span.draws, strict=True)
+        )
         checksums = [(page, self.checksum(page)) for page in span.finished_pages(PAGE)]
-        return Result(list(map(Sample, tokens)), scores, checksums)
+        return Result(list(map(Sample, tokens)), scores, checksums, drafts), slots
 
     def expose(self, pages, change):
+        assert change < 0 or REJECTED not in self.read(pages), "a rejected draft's KV is offered"
         for page in pages:
             self.exposed[page] += change
             assert self.exposed[page] >= 0, "a page is withdrawn more often than it was offered"

@@ -3,7 +3,7 @@
 import random
 
 from common.costs import Costs
-from common.messages import Sampling
+from common.messages import Sampling, Speculation
 from kvtransfer.protocol import Limits
 from tests.simulator.model import VOCABULARY
 from tests.simulator.world import World
@@ -27,6 +27,8 @@ def play(seed, trace=None):
     seen["prefix hit"] = sum(bool(each.cached) for each in world.requests.values())
     seen["role change"] = sum(each.core.role.name != each.info.role for each in nodes)
     seen["fetched pages"] = sum(each.counters.prompt_tokens_borrowed for each in nodes)
+    seen["accepted draft"] = sum(each.counters.tokens_accepted for each in nodes)
+    seen["rejected draft"] = sum(each.counters.tokens_drafted for each in nodes) - seen["accepted draft"]
     seen["restart"] = len(nodes) - len(world.nodes)
     return +seen
 
@@ -55,6 +57,7 @@ class _Scenario:
             runs_ahead=rng.random() < 0.5,
             one_sided=rng.random() < 0.7,
             bad_reads=0 if calm else rng.choice([0, 0.05, 0.3]),
+            speculations=self._speculations(),
             restart=rng.choice([None, 0.01, 0.3, 0.3, 1.5]),
         )
         world.fate.note(world.conditions)
@@ -68,6 +71,13 @@ class _Scenario:
         if not calm:
             self._faults += [self._cut_reads, self._break_path]
             self._faults += [self._kill, self._freeze, self._reset] * 2 + [self._cut, self._vanish]
+
+    def _speculations(self):
+        """Most workers of a fleet draft alike."""
+        rng, algorithms = self._rng, ["off", "ngram", "standalone", "eagle3", "nextn"]
+        chosen = rng.choices([rng.choice(algorithms)] * 15 + algorithms, k=7)
+        most, exact = rng.choice([1, 3, 7]), rng.random() < 0.5
+        return tuple(Speculation(each, most * (each != "off"), exact) for each in chosen)
 
     def play(self):
         rng, world, moments = self._rng, self._world, [0.0]

@@ -9,13 +9,18 @@ from pathlib import Path
 
 import pytest
 
+from common.messages import Sampling, Speculation
 from engine.cache.pool import PagePool
-from engine.scheduler.sequence import State
+from engine.scheduler.draft_cache import HeadCache
+from engine.scheduler.roster import Roster
+from engine.scheduler.sequence import Sequence, State
 from kvtransfer import holds
 from kvtransfer.protocol import Closed
 from tests.simulator import model
 from tests.simulator.__main__ import main
 from tests.simulator.scenario import play
+from tests.simulator.worker import Node
+from tests.simulator.world import World
 
 SEEDS, BATCH = 4_000, 2_000
 STATES = [
@@ -27,6 +32,8 @@ STATES = [
     "step ahead", "step past a stream's end",
     "flipped bit", "checksum failure", "read cut short", "broken path", "failing pair", "flush",
     "prompt sent once", "no link to be had",
+    "accepted draft", "rejected draft", "pulled draft KV", "flipped bit in draft KV", "drafts past a gap",
+    "draft model catches up",
     "ending stop", "ending length", "ending cancelled", "ending orphaned", "ending 429",
     *(f"state {each.name}" for each in State),
 ]  # fmt: skip
@@ -76,6 +83,33 @@ def test_without_the_confirmation_reused_pages_are_served(monkeypatch):
     monkeypatch.setattr(model.Memory, "flip", lambda memory, page, slot: None)
     monkeypatch.setattr(holds, "Closed", lambda hold, unbroken, flushed=False: Closed(hold, True, flushed))
     with pytest.raises(AssertionError, match="a step reads wrong KV"):
+        play_all(range(SEEDS))
+
+
+def test_naming_a_page_before_its_drafts_are_verified_is_caught(monkeypatch):
+    def advance(roster, sequence, computed, real=Roster.advance):
+        real(roster, sequence, min(computed + 1, len(sequence.pages) * model.PAGE))
+        sequence.computed = computed
+
+    monkeypatch.setattr(Roster, "advance", advance)
+    monkeypatch.setattr(Sequence, "page_name", lambda sequence, index: f"{sequence.key} {index}".encode())
+    monkeypatch.setattr(Node, "check", lambda node: None)
+    with pytest.raises(AssertionError, match="a rejected draft's KV is named"):
+        world = World(prefill=(), speculations=(Speculation("standalone", 3, exact=True),))
+        for seed in range(9):
+            world.submit([1, 2], 30, sampling=Sampling(1.0, seed=seed))
+        world.settle()
+
+
+def test_a_head_must_not_read_a_page_that_was_made_for_another_next_token(monkeypatch):
+    def survey(cache, sequence, real=HeadCache._survey):
+        full = sequence.computed // model.PAGE
+        kv = real(cache, sequence)
+        kv.gaps = [at for at in kv.gaps if at >= full or sequence.pages[at] not in cache._marks]
+        return kv
+
+    monkeypatch.setattr(HeadCache, "_survey", survey)
+    with pytest.raises(AssertionError, match="a head reads wrong KV"):
         play_all(range(SEEDS))
 
 

@@ -45,6 +45,12 @@ class Transfer:
         elif self._world.conditions.one_sided or (not source.frozen and source.memory.exposed[remote]):
             self._reader.note(f"lands page {remote} of {source.name} in page {local}")
             self._reader.memory.copy(local, source.memory, remote)
+            if self._read.extras and self._read.extras[self._read.local.index(local)]:
+                self._reader.drafter.copy(local, source.drafter, remote)
+                if flipped and self._clock.rng.random() < 0.5:
+                    self._reader.drafter.flip(local)
+                    self._clock.seen["flipped bit in draft KV"] += 1
+                    flipped = False
             if flipped:
                 self._reader.memory.flip(local, self._clock.rng.randrange(PAGE))
                 self._world.corrupted.add((self._reader, source.name))

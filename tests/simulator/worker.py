@@ -1,17 +1,21 @@
 """A worker process: a real core on the virtual host, with a device and a network that can misbehave."""
 
+from itertools import compress
+
 from msgspec.structs import replace
 
-from common.messages import CacheChanges, Flush, Peer, Status
+from common.messages import CacheChanges, Flush, Peer, Speculation, Status
 from engine.scheduler.actions import Compile, Disconnect, Entered, Retire
 from engine.scheduler.core import TICK_S
 from engine.scheduler.sequence import State
+from engine.scheduler.step import Kind
 from kvbaton.sim.worker import VirtualWorker, describe
 from kvtransfer.holds import Expose
 from kvtransfer.protocol import Closed, Offer
 from kvtransfer.pulls import Corrupted
 from tests.simulator.clock import Actor
-from tests.simulator.model import FINGERPRINT, PAGE, VOCABULARY, Memory
+from tests.simulator.drafts import MODELS, Head
+from tests.simulator.model import FINGERPRINT, PAGE, REJECTED, VOCABULARY, Memory
 from tests.simulator.network import Process
 from tests.simulator.transfer import Transfer
 
@@ -19,8 +23,10 @@ from tests.simulator.transfer import Transfer
 def info(name, role, tokens, fingerprint=FINGERPRINT, networks=("tcp",), address="", **changes):
     fields = {"model": "model", "max_model_len": 10_000, "max_running": 256, "max_queued": 1024}
     fields |= {"chunk_size": 512, "kv_bytes_per_token": 1 / PAGE} | changes  # so that bytes count pages
+    algorithm = fields.get("speculation", Speculation()).algorithm
+    peer = Peer(name, address, [b""], algorithm if algorithm in MODELS else "")
     return describe(
-        name, role, 0, PAGE, peer=Peer(name, address, [b""]), fingerprint=fingerprint, vocab_size=VOCABULARY,
+        name, role, 0, PAGE, peer=peer, fingerprint=fingerprint, vocab_size=VOCABULARY,
         pool_tokens=tokens, paths=list(networks), networks=frozenset(networks), **fields,
     )  # fmt: skip
 
@@ -29,6 +35,7 @@ class Node(Process, VirtualWorker):
     def __init__(self, world, address, name, pages, fingerprint=FINGERPRINT, **changes):
         Process.__init__(self, world, name)
         conditions, role = world.conditions, "prefill" if address.startswith("p") else "decode"
+        changes.setdefault("speculation", next(world.speculations))
         described = info(
             name, role, pages * PAGE, fingerprint, address=address, chunk_size=conditions.chunk,
             max_running=conditions.max_running, max_queued=conditions.max_queued, **changes,
@@ -37,6 +44,10 @@ class Node(Process, VirtualWorker):
         VirtualWorker.__init__(self, self.clock, described, conditions.costs, **options)
         self.counters, self.roster, self.pool = self.core.counters, self.core.roster, self.core.roster.pool
         self.memory, self.device = Memory(pages), Actor(self.clock, f"{name} gpu")
+        self.drafter = None
+        if name := described.peer.drafter:
+            self.drafter = MODELS[name](pages, name, self.clock.rng)
+            self.drafter.marks = self.pool.draft_marks
         self.steps = []  # the sizes of every step's spans
         self.misreports = False  # it leaves out its evictions, so indexes go stale
         self.transfers = []  # its reads under way
@@ -122,7 +133,9 @@ class Node(Process, VirtualWorker):
     def transfer_ended(self, read, error):
         self.note("ends", read, error or "")
         quarantined = self.pool.counts().quarantined
-        self.read_ended(read, error or [list(map(self.memory.checksum, read.local))])
+        drafts = [[self.drafter.checksum(page) for page in compress(read.local, read.extras)]]
+        self.clock.seen["pulled draft KV"] += bool(read.extras)
+        self.read_ended(read, error or [list(map(self.memory.checksum, read.local))], drafts)
         self.clock.seen["quarantine"] += self.pool.counts().quarantined < quarantined
 
     def tick(self):
@@ -144,7 +157,11 @@ class Node(Process, VirtualWorker):
         self.exit("out of time")
 
     def _compute(self, spans):
-        results = []
+        results, states, verified = (
+            [],
+            [],
+            [page for each in spans if each.kind is Kind.VERIFY for page in each.pages],
+        )
         for sequence, span in zip(self.roster.step, spans, strict=True):
             request = self.world.requests[sequence.job.id]
             self.note(
@@ -157,9 +174,26 @@ class Node(Process, VirtualWorker):
                 span = span._replace(tokens=[self._drawn[~span.tokens[0]].token])
                 self.clock.seen["step ahead" if sequence.pending else "step past a stream's end"] += 1
             self.clock.seen["copied page"] += span.copy_from is not None
-            results.append(self.memory.compute(span, request.truth, self.clock.now))
+            result, slots = self._run_span(span, request.truth)
+            results.append(result)
+            states += slots[len(slots) - span.drawing_rows :]
+        if isinstance(self.drafter, Head):
+            self.drafter.states = states
         self._drawn = [sample for result in results for sample in result.samples]
         self.step_ended(results)
+        named = [page for page in verified if page in self.pool._names]
+        assert REJECTED not in self.memory.read(named), "a rejected draft's KV is named"
+
+    def _run_span(self, span, truth):
+        if span.drafting and span.drafting.drafts:
+            span = span._replace(tokens=span.tokens[:1] + self.drafter.drafts(span, truth))
+            self.clock.seen["drafts past a gap"] += bool(span.drafting.gaps)
+        result, slots = self.memory.compute(span, truth, self.clock.now)
+        if span.drafting:
+            self.drafter.run(span, truth, slots, result.samples)
+            self.clock.seen["draft model catches up"] += span.drafting.start < span.start - 1
+            result = result._replace(draft_checksums=self.drafter.finish(span))
+        return result, slots
 
     # Actions
 

@@ -1,10 +1,10 @@
 """A whole cluster in one thread. Directed tests script it, and `scenario.py` plays it from a seed."""
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, cycle
 
 from common.costs import Costs
-from common.messages import Job
+from common.messages import Job, Speculation
 from kvtransfer.protocol import Limits
 from tests.simulator.balancer import Balancer
 from tests.simulator.clock import Actor, SeededClock
@@ -28,6 +28,7 @@ class Conditions:
     failover_timeout: float = 0.0
     drain_timeout: float = 60.0
     limits: Limits = LIMITS
+    speculations: tuple = (Speculation(),)  # dealt to the workers as they start
     # Its surroundings. Times are typical ones, in seconds.
     costs: Costs = UNMEASURED  # what workers report. With none, `auto` leaves every prompt to prefill
     latency: float = 0.0002
@@ -45,7 +46,7 @@ class World:
         self.fate, self.wire = Actor(self.clock, "fate"), Actor(self.clock, "wire")
         self.limbo = Actor(self.clock, "limbo")  # reads that do not end while any request lasts
         self.limbo.freeze()
-        self.link_numbers = count()
+        self.link_numbers, self.speculations = count(), cycle(self.conditions.speculations)
         self.nodes, self.incarnations, self.requests = {}, {}, {}
         self.balancers = []
         self.corrupted = set()  # each reader that has been sent wrong bytes, with the name of their source

@@ -22,7 +22,8 @@ from engine.models.config import read_config
 from engine.models.decoder import Decoder
 from engine.models.families import known_families
 from engine.models.layers.kv_scales import choose_scales
-from engine.runner.runner import Runner, allocate_pool
+from engine.runner.pools import allocate_pool
+from engine.runner.runner import Runner
 from engine.scheduler.step import Draw, Kind, Span
 
 TINY = {

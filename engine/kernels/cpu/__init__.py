@@ -5,7 +5,7 @@ import importlib.util
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16", "amx"]
 DTYPES = (torch.float32, torch.bfloat16)
 FORMATS = (*DTYPES, torch.int8)  # as csrc/tile.h numbers them
 ARENA_BYTES = 128 * HUGE_PAGE
+
+Made = TypeVar("Made")
 
 
 def usable_instruction_sets() -> list[str]:
@@ -63,7 +65,7 @@ class CpuKernels:
         self._threads, self._board = board.seat.cores, board  # which must stay mapped
         self._c.join_board(board.address, board.lines, board.seat.line)
 
-    def record(self, launch: Callable[[], Tensor]) -> tuple[Step, Tensor]:
+    def record(self, launch: Callable[[], Made]) -> tuple[Step, Made]:
         """Runs `launch`. Returns a way to do so again on the same tensors, and where the result then is."""
         module, self._c = self._c, Tape(self._c, self._slabs)
         try:

@@ -7,6 +7,7 @@ import torch
 
 from engine.kernels.triton.kernel_set import TritonKernels
 from engine.runner.graphs import CudaRecorder, Graphs
+from engine.runner.networks import decoder_network
 from engine.runner.runner import Runner
 from tests.support import interpreter
 from tests.support.fp8 import save_fp8
@@ -34,7 +35,7 @@ def with_graphs(eager, max_running, max_tokens):
         replay = record(launch)
         return lambda: replays.append(replay())
 
-    graphs = Graphs(eager.model, eager.pool, max_running, max_tokens, 16, counted)
+    graphs = Graphs(decoder_network(eager.model, eager.pool), max_running, max_tokens, 16, counted)
     return Runner(eager.model, eager.pool, graphs), replays
 
 
@@ -71,7 +72,7 @@ def test_padded_steps_give_transformers_logits_and_touch_no_other_page(tiny, dev
 @torch.inference_mode()
 def test_steps_that_no_graph_suits_are_left_alone(tiny):
     eager, pages = make_runner(tiny, "torch"), range(4096)
-    graphs = Graphs(eager.model, eager.pool, 32, 1 << 16, 8192, lambda launch: launch)
+    graphs = Graphs(decoder_network(eager.model, eager.pool), 32, 1 << 16, 8192, lambda launch: launch)
 
     def rows(*sequences):
         batch = graphs.load(

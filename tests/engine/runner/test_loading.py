@@ -126,7 +126,7 @@ def test_only_named_tensors_may_go_unused(tmp_path, name, allowed):
     path = save_model(tmp_path, "deepseek_v3") / "model.safetensors"
     save_file(load_file(path) | {name: torch.ones(2)}, path)
     with contextlib.nullcontext() if allowed else pytest.raises(UserError, match=name):
-        assert loaded(tmp_path).layout.planes == 1
+        assert loaded(tmp_path, speculative_algorithm="off").groups[0].planes == 1
 
 
 def test_an_fp8_cache_halves_the_pool(tiny):
@@ -250,7 +250,7 @@ def test_slower_kernels_are_never_chosen_silently(tiny, monkeypatch, caplog):
 )
 def test_the_pool_is_sized_from_memory(device, options, context, gib):
     llama_8b = KVLayout(kv_heads=8, layers=32, page_size=16, head_dim=128, item_bytes=2)
-    pages = pool_pages(WorkerSettings(**options), llama_8b, Memory(device, 80 * GIB, 16 * GIB), context)
+    pages = pool_pages(WorkerSettings(**options), [llama_8b], Memory(device, 80 * GIB, 16 * GIB), context)
     assert pages * llama_8b.page_bytes == gib * GIB
 
 
@@ -259,7 +259,7 @@ def test_a_gpus_pool_takes_only_what_is_free_after_a_step():
 
     def gib(free, **options):
         memory = Memory("cuda", 80 * GIB, 16 * GIB, int(free * GIB))
-        return pool_pages(WorkerSettings(**options), layout, memory, 8192) * layout.page_bytes / GIB
+        return pool_pages(WorkerSettings(**options), [layout], memory, 8192) * layout.page_bytes / GIB
 
     assert (gib(60), gib(11.5)) == (52, 10)
     with pytest.raises(UserError, match="what else uses the GPU, or lower --kv-cache-tokens to 81920"):

@@ -7,6 +7,7 @@ import torch
 
 from engine.kernels import cpu
 from engine.kernels.matrix import FP8
+from engine.runner.networks import decoder_network
 from engine.runner.runner import Runner
 from engine.runner.tapes import MOST_ROWS, Tapes
 from tests.support.models import make_runner, save_model, span
@@ -23,7 +24,7 @@ CASES = [
 
 def taped(eager):
     pool = eager.pool.clone()
-    return Runner(eager.model, pool, Tapes(eager.model, eager.model.kernels, pool, 48))
+    return Runner(eager.model, pool, Tapes(decoder_network(eager.model, pool), eager.model.kernels, 48))
 
 
 @pytest.mark.parametrize(("family", "options"), CASES)
@@ -46,13 +47,13 @@ def test_a_replay_gives_the_same_bits(tmp_path, monkeypatch, family, options):
 def test_a_llama_step_is_replayed_in_one_call_and_few_buffers(tmp_path):
     runner = taped(make_runner(save_model(tmp_path, "llama", num_hidden_layers=8), "auto"))
     runner.forward([span([1], 0, 1, [0])])
-    [(replay, _)] = runner._graphs._recorded.values()
+    [(replay, _)] = runner.passes.replays._recorded.values()
     assert [step.func for step in replay.args[0]] == [runner.model.kernels._c.replay]
     assert sum(map(len, runner.model.kernels._slabs.values())) < 16
 
 
 def test_prompts_and_large_steps_are_not_recorded(tiny):
-    tapes = taped(make_runner(tiny, "auto"))._graphs
+    tapes = taped(make_runner(tiny, "auto")).passes.replays
     assert tapes.load([span([1], 0, 1, [0])] * MOST_ROWS)
     assert not tapes.load([span([1], 0, 1, [0])] * (MOST_ROWS + 1))
     assert not tapes.load([span([1, 2], 0, 2, [0])])

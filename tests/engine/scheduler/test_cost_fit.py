@@ -3,8 +3,8 @@ import random
 import pytest
 from msgspec.structs import astuple
 
-from common.costs import Costs, Shape, attention_pairs
-from engine.scheduler.cost_fit import CostFit, shape_of
+from common.costs import Costs, DraftCosts, Shape, attention_pairs
+from engine.scheduler.cost_fit import DRAFTS_FORGOTTEN_AFTER, CostFit, shape_of
 from engine.scheduler.step import Kind, Span
 
 TRUE = Costs(0.02, 2e-3, 1e-6, 3e-3, 4e-6, 1e-3, 2e-5)
@@ -64,3 +64,17 @@ def test_the_shape_of_a_step():
     assert shape_of([Span(Kind.STREAM, [1], 9, []), Span(Kind.CHUNK, [1, 2, 3], 4, [])]) == Shape(
         3, 5 + 6 + 7, 1, 10
     )
+
+
+def test_drafts_are_priced_apart_and_measured_anew_after_a_while_without():
+    meter, rng = CostFit(), random.Random(0)
+    for _ in range(400):
+        streams, passes = rng.choice([1, 2, 8]), rng.choice([0, 1, 2, 4])
+        drafts = passes * rng.randint(1, streams)
+        seconds = 0.01 + 0.002 * streams + 0.001 * bool(drafts) + 0.0005 * drafts + 0.003 * passes
+        meter.stepped(Shape(0, 0, streams, 0, min(1, drafts), drafts, passes), seconds)
+    assert meter.draft_costs() == pytest.approx(DraftCosts(0.001, 0.0005, 0.003), rel=0.02)
+    for _ in range(DRAFTS_FORGOTTEN_AFTER):
+        meter.stepped(Shape(0, 0, 1, 0), 0.012)
+    assert meter.draft_costs() == DraftCosts()
+    assert meter.costs().of_streams(8, 0) == pytest.approx(0.026, rel=0.02)

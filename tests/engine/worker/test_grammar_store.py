@@ -56,7 +56,8 @@ def test_a_renewed_matcher_gives_the_same_masks_in_less_memory(grammars, monkeyp
         draw, fresh, masks, before = random.Random(0), [], [], heap()
         progress = Progress(start)
         for _ in range(300):
-            masks.append(hash(mask := progress.mask_after(fresh)))
+            progress.advance(fresh)
+            masks.append(hash(mask := progress.mask()))
             allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
             fresh = [int(draw.choice(allowed[allowed > 20]))]
         return masks, heap() - before
@@ -74,5 +75,6 @@ def test_a_renewed_matcher_gives_the_same_masks_in_less_memory(grammars, monkeyp
 def test_a_long_run_of_forced_text_is_not_worked_out_ahead(grammars, kind, value, opening):
     progress = Progress(grammars.compile(grammar_of(kind, value, "never", {})))
     before = sum(psutil.heap_info()[:2])
-    assert any(progress.mask_after(grammars.vocabulary.tokenize_str(opening)))
+    progress.advance(grammars.vocabulary.tokenize_str(opening))
+    assert any(progress.mask())
     assert sum(psutil.heap_info()[:2]) - before < 4 << 20

@@ -30,6 +30,17 @@ def test_one_request_takes_what_the_costs_add_up_to():
     assert Verdict.of(replay, PROFILE, 1, 1).mean_gb_per_s == pytest.approx(1024e-6 / record.last)
 
 
+@pytest.mark.parametrize(
+    ("rate", "itl", "drafts"), [(0.1, 0.1, 0), (0.5, 0.1, 2), (1.0, 0.1, 7), (1.0, 0.04, 3)]
+)
+def test_drafts_are_as_long_as_pays_within_the_longest_pause(rate, itl, drafts):
+    settings = BalancerSettings(disaggregate="never", itl_slo=itl)
+    [record] = Replay(Workload.of([TraceRow(0, 8, 201)], 16), PROFILE, 0, 1, settings, rate).run().records
+    step = 0.022 + drafts * (0.002 + 0.001)
+    assert record.pause == pytest.approx(step)
+    assert record.last - record.first == pytest.approx(200 * step / sum(rate**k for k in range(drafts + 1)))
+
+
 @pytest.mark.parametrize(("prefill", "pool"), [(1, 20_000), (0, 20_000), (1, 900)])
 def test_runs_of_steps_give_what_single_steps_do(monkeypatch, prefill, pool):
     rows, profile = poisson(1.5, 200, 80, 40), replace(PROFILE, decode=replace(WORKER, pool_tokens=pool))

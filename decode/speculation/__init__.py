@@ -1,0 +1,1 @@
+"""Speculative decoding: which drafts each stream verifies. See docs/internals/speculation.md."""

@@ -1,0 +1,66 @@
+"""What graphs and tapes record: one model over one pool, as a function of a batch."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from engine.kernels.batch import Batch
+from engine.models.decoder import Decoder
+from engine.models.drafts.head import Head
+from engine.scheduler.step import Span
+
+States = tuple[Tensor, ...]  # each has a row for each token
+
+
+class Network(NamedTuple):
+    # From a batch, the rows that its first result should have or None for all, and the states that it takes.
+    forward: Callable[[Batch, Tensor | None, States], States]
+    pool: Tensor
+    dtype: torch.dtype
+    takes: tuple[int, ...]  # the widths of those states
+    gives: tuple[int, ...]
+
+    def room(self, rows: int, widths: tuple[int, ...]) -> States:
+        return tuple(torch.zeros(rows, each, dtype=self.dtype, device=self.pool.device) for each in widths)
+
+
+class Replays(Protocol):
+    """A network's passes of some common sizes, recorded so that they need no Python."""
+
+    def load(self, spans: list[Span]) -> Batch | None:
+        """Nothing, if none fits."""
+
+    def run(self, batch: Batch, fed: States) -> States:
+        """The batch that was loaded last. The results may have padding, and last until any next replay."""
+
+
+def decoder_network(model: Decoder, pool: Tensor, draft: Decoder | Head | None = None) -> Network:
+    """Gives the final hidden states, and then, if the draft model is a head, those that it takes."""
+    if not isinstance(draft, Head):
+        widths = (model.config.hidden_size,)
+        return Network(
+            lambda batch, rows, _: (model.forward(batch, pool, rows),), pool, model.dtype, (), widths
+        )
+
+    def forward(batch: Batch, rows: Tensor | None, _: States) -> States:
+        hidden, watched = draft.watch(batch, pool)
+        return rows_of(hidden, rows), watched
+
+    return Network(forward, pool, model.dtype, (), (model.config.hidden_size, draft.config.hidden_size))
+
+
+def draft_network(model: Decoder | Head, pool: Tensor) -> Network:
+    return _head_network(model, pool) if isinstance(model, Head) else decoder_network(model, pool)
+
+
+def _head_network(head: Head, pool: Tensor) -> Network:
+    def forward(batch: Batch, rows: Tensor | None, fed: States) -> States:
+        return (rows_of(head.forward(batch, pool, *fed), rows),)
+
+    return Network(forward, pool, pool.dtype, (head.config.hidden_size,), (head.config.hidden_size,))
+
+
+def rows_of(states: Tensor, rows: Tensor | None) -> Tensor:
+    return states if rows is None else states[rows]

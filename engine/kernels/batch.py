@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 NO_SLOT = -1
+STREAM_TOKENS = 8  # a sequence of up to so many, such as a token and its drafts, may attend as a stream
 
 
 class Outline(NamedTuple):
@@ -16,11 +17,20 @@ class Outline(NamedTuple):
     sequences: int
     singles: int  # at most so many sequences have one token
     chunks: int  # and at most so many have more
+    widest: int = 1  # the most tokens of a stream: 1 or STREAM_TOKENS, since each has its own kernels
+    wide_streams: int = 0  # the part of `chunks` that is no wider than that
 
     @classmethod
     def of(cls, counts: list[int]) -> Self:
         singles = counts.count(1)
-        return cls(sum(counts), len(counts), singles, len(counts) - singles)
+        chunks = len(counts) - singles
+        wide = sum(1 < count <= STREAM_TOKENS for count in counts) if chunks else 0
+        return cls(sum(counts), len(counts), singles, chunks, STREAM_TOKENS if wide else 1, wide)
+
+    @property
+    def prompts(self) -> int:
+        """At most so many sequences are too wide for a stream."""
+        return self.chunks - self.wide_streams
 
 
 @dataclass(slots=True)
@@ -53,9 +63,9 @@ class Batch:
         return cls(tokens, positions, slots, starts, lengths, table_starts, table, outline, sizes)
 
     def halves(self) -> tuple[Self, Self]:
-        """The leading one-token sequences, and the others. Rows and the table keep their numbering."""
+        """The leading streams, and the others. Rows and the table keep their numbering."""
         assert self.sizes is not None
-        count = len(list(takewhile(lambda size: size[0] == 1, self.sizes)))
+        count = len(list(takewhile(lambda size: size[0] <= self.outline.widest, self.sizes)))
         return self._part(self.sizes, 0, count), self._part(self.sizes, count, len(self.sizes))
 
     def _part(self, sizes: list[tuple[int, int]], first: int, end: int) -> Self:

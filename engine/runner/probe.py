@@ -19,6 +19,7 @@ from common.errors import UserError
 from common.messages import Job, Sampling
 from common.settings import WorkerSettings
 from engine.cache.layout import KVLayout
+from engine.kernels.batch import STREAM_TOKENS
 from engine.kernels.choices import ROW_BUCKETS
 from engine.kernels.choose import choose_kernels, hardware_name, slower_set
 from engine.kernels.interface import Kernels
@@ -150,9 +151,11 @@ class Probe(NamedTuple):
         return sorted(kinds.values())
 
     def _steps(self) -> Iterator[list[Span]]:
-        """For each bucket of rows, streams of very different lengths, and a prompt that joins a stream."""
+        """Streams with drafts. Then for each bucket of rows, unlike streams, and a prompt that joins one."""
         (most_rows, context), draws = SIZES[self.loader.device.type], random.Random(0)
         streams = max(self.settings.max_running_requests, ROWS_AT_ONCE)
+        if self.loader.device.type == "cuda":  # first, since a decision is timed where it first comes up
+            yield self._step([(context // 2, STREAM_TOKENS), (0, 2), (context // 8, 1), (context // 7, 4)])
         for fewer, bucket in zip((0, *ROW_BUCKETS), ROW_BUCKETS, strict=False):
             if fewer >= min(most_rows, self.chunk_size + streams):
                 return
@@ -160,7 +163,8 @@ class Probe(NamedTuple):
             if fewer < streams:
                 others = [draws.randrange(context // rows) for _ in range(rows - 2)]
                 yield self._step([(cached, 1) for cached in (context // 2, 0, *others)])
-            yield self._step([(context // 32, 1), (context // 32 + 1, rows - 1)])
+            new = 3 if bucket == 32 else 1  # one of the streams has drafts
+            yield self._step([(context // 32, new), (context // 32 + 1, rows - new)])
 
     def _step(self, sequences: list[tuple[int, int]]) -> list[Span]:
         """Of sequences that each have some cached tokens and some new ones, on pages in no order."""

@@ -57,6 +57,9 @@ STEPS = {
         [*streams([1000] * 3), prompt(7, kind=Kind.FIRST)],
         [*streams([1000] * 64, SAMPLINGS), prompt(100, kind=Kind.FIRST), prompt(28, kind=Kind.CHUNK)],
     ),
+    "short chunks on long contexts": alone(
+        [prompt(8, cached=32000), *streams([1000] * 3), prompt(2, cached=9000), prompt(1100)]
+    ),
     "long prefill": alone([prompt(CHUNK)], [prompt(CHUNK, cached=2 * CHUNK, kind=Kind.CHUNK)]),
     "other prefills": alone(
         [prompt(1)],

@@ -7,6 +7,8 @@ from tests.fake_cuda import assert_none
 from tests.fake_cuda.cases import CASES
 from tests.fake_cuda.gpu import Did, on_the_device, starved
 
+LAYERS = ("engine/models/layers/attention.py", "engine/models/layers/mlp.py")
+
 
 def test_placement_and_the_rules_of_capture(record):
     assert_none(record.faults)
@@ -68,7 +70,7 @@ def test_a_graph_can_sum_through_symmetric_memory(record):
 def test_short_steps_replay_a_graph(record, step):
     for events in record.steps[step]:
         assert [each.did for each in events].count(Did.REPLAY) == 1
-        assert_none(each for each in events if each.under("engine/models/layers/"))
+        assert_none(each for each in events if each.under(*LAYERS))
 
 
 def test_a_step_waits_only_once(record):

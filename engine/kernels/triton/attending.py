@@ -44,11 +44,11 @@ class Attending(Products):
         out = queries.new_empty(len(queries), heads.kv_heads * heads.group * heads.dim)
         paged = Paged(heads, queries, cache, out, scale, self.choices, self._card)
         if self._deterministic:
-            paged.chunks(batch, singles=True, alike=True)
+            paged.chunks(batch, streams=True, alike=True)
             return out
-        if batch.outline.singles:
+        if batch.outline.singles or batch.outline.wide_streams:
             paged.streams(batch)
-        if batch.outline.chunks:
+        if batch.outline.prompts:
             attend: Callable[[Paged, Batch], None] = Paged.chunks
             if not heads.tail and FlashInfer.accepts(paged, batch):
                 decision = f"prefill library {heads.describe(queries, cache)}, {row_bucket(len(out))} rows"
@@ -104,7 +104,7 @@ class Attending(Products):
 
 
 def _pays_to_expand(batch: Batch) -> bool:
-    if batch.sizes is None or not batch.outline.chunks:
+    if batch.sizes is None or not batch.outline.prompts:
         return False
     sizes = batch.halves()[1].sizes or []
     keys = sum(length for _, length in sizes)
@@ -125,4 +125,4 @@ def _attend_expanded(paged: Paged, latents: Tensor, matrices: tuple[Tensor, Tens
                 latents[:, : -heads.tail].expand(count, -1, -1), matrix[first : first + count], out=plane
             )
         queries, out = paged.queries[:, first * (heads.dim + heads.tail) :], paged.out[:, first * heads.dim :]
-        paged._replace(queries=queries, cache=expanded, out=out).chunks(batch, singles=True, latents=latents)
+        paged._replace(queries=queries, cache=expanded, out=out).chunks(batch, streams=True, latents=latents)

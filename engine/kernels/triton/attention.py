@@ -16,11 +16,20 @@ Tensors = tuple[tl.tensor, ...]  # quoted below, since Triton refuses a name tha
 
 
 @triton.jit
+def _stream(count: tl.tensor, length: tl.tensor, measure: "Tensors") -> "Tensors":
+    """The oldest key that a stream sees, its blocks of keys from there, and its passes over them."""
+    widest, tokens, window, block = measure
+    oldest = tl.maximum(0, length - count + 1 - window)
+    passes = tl.where(count <= widest, tl.cdiv(count, tokens), 0)
+    return oldest, tl.cdiv(tl.maximum(1, length - oldest), block), passes
+
+
+@triton.jit
 def _units(count: tl.tensor, length: tl.tensor, measure: "Tensors", STREAMS: tl.constexpr) -> tl.tensor:
-    """A sequence's work: for a stream the blocks of keys that it sees, and for a chunk its blocks of rows."""
+    """A sequence's work: for a stream the blocks of keys that it reads, for a chunk its blocks of rows."""
     if STREAMS:
-        window, block = measure
-        units = tl.where(count == 1, tl.cdiv(tl.maximum(1, tl.minimum(length, window)), block), 0)
+        _, blocks, passes = _stream(count, length, measure)
+        units = blocks * passes
     else:
         fewest, group, block = measure
         units = tl.where(count >= fewest, tl.cdiv(count * group, block), 0)
@@ -136,6 +145,12 @@ def _finish(state: "Tensors", out: tl.tensor, real: tl.tensor, DIM: tl.constexpr
     return peak + tl.log2(total)
 
 
+@triton.jit
+def _sharers(origin: tl.tensor, blocks: tl.tensor, stretch: tl.tensor) -> "Tensors":
+    """The first and the last program of a pass that begins at this unit."""
+    return origin // stretch, (origin + blocks - 1) // stretch
+
+
 @triton.jit(do_not_specialize=VARYING)
 def attend_streams(
     queries: tl.tensor,
@@ -143,7 +158,7 @@ def attend_streams(
     out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    sharers: tl.tensor,
+    cuts: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     table_starts: tl.tensor,
@@ -158,35 +173,49 @@ def attend_streams(
     TAIL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    WIDEST: tl.constexpr,
+    TOKENS: tl.constexpr,
     LEAST_BLOCKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
 ) -> None:
-    """For the one-token sequences. Their contexts are laid end to end, and cut into equal stretches.
+    """For the sequences of up to WIDEST tokens, whose contexts are laid end to end and cut into stretches.
 
-    A program takes one stretch, for one block of one KV head's rows. A context that lies within the stretch
-    goes to `out`. The one that it ends and the one that it begins are its two `parts`, for `merge`.
+    A program takes one stretch, for one block of one KV head's query heads. The block holds TOKENS tokens,
+    and a wider stream is laid out again for each further pass. A pass that lies within the stretch goes to
+    `out`. The one that it ends and the one that it begins are its two `parts`, for `merge`.
     """
-    kv_head, program = tl.program_id(0) % KV_HEADS, tl.program_id(1)
-    members = tl.program_id(0) // KV_HEADS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    heads, real = kv_head * GROUP + members, members < GROUP
-    batch, measure = (starts, lengths, sequences), (WINDOW if WINDOW else 1 << 30, BLOCK_KEYS)
+    kv_head, program, rows = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.arange(0, BLOCK_ROWS)
+    if TOKENS == 1:
+        places, members = 0, tl.program_id(0) // KV_HEADS * BLOCK_ROWS + rows
+    else:
+        places, members = rows // GROUP, rows % GROUP
+    heads = kv_head * GROUP + members
+    cells = places * GROUP * KV_HEADS + heads  # in a pass's results
+    batch, measure = (starts, lengths, sequences), (WIDEST, TOKENS, WINDOW if WINDOW else 1 << 30, BLOCK_KEYS)
     units = _locate(0, batch, measure, True)[2]
     stretch = tl.maximum(LEAST_BLOCKS, tl.cdiv(units, tl.num_programs(1)))
-    begin, stop = program * stretch, tl.minimum(units, (program + 1) * stretch)
-    if begin >= stop:
+    unit, stop = program * stretch, tl.minimum(units, (program + 1) * stretch)
+    if unit >= stop:
         return
-    sequence, before, _ = _locate(begin, batch, measure, True)
-    while before < stop:
-        token, length = tl.load(starts + sequence), tl.load(lengths + sequence)
-        blocks = _units(tl.load(starts + sequence + 1) - token, length, measure, True)
-        if blocks > 0:
-            oldest = tl.maximum(0, length - measure[0])
-            first = oldest + tl.maximum(0, begin - before) * BLOCK_KEYS
-            end = tl.minimum(length, oldest + tl.minimum(blocks, stop - before) * BLOCK_KEYS)
-            at = queries + token.to(tl.int64) * query_stride + heads * (DIM + TAIL)
+    sequence, before, _ = _locate(unit, batch, measure, True)
+    while unit < stop:
+        start, length = tl.load(starts + sequence), tl.load(lengths + sequence)
+        count = tl.load(starts + sequence + 1) - start
+        oldest, blocks, passes = _stream(count, length, measure)
+        if passes > 0:
+            turn = (unit - before) // blocks if TOKENS < WIDEST else 0
+            origin, left = before + turn * blocks, count - turn * TOKENS
+            first = oldest + tl.maximum(0, unit - origin) * BLOCK_KEYS
+            end = tl.minimum(length, oldest + tl.minimum(blocks, stop - origin) * BLOCK_KEYS)
+            if TOKENS == 1:
+                real, positions = members < GROUP, length - left
+            else:
+                real, positions = rows < tl.minimum(left, TOKENS) * GROUP, (length - left + places)[:, None]
+            token = (start + turn * TOKENS).to(tl.int64)
+            at = queries + token * query_stride + (places * query_stride + heads * (DIM + TAIL))
             query, state = _begin(at, real, DIM, TAIL, BLOCK_DIM, BLOCK_TAIL)
             pages = table + tl.load(table_starts + sequence)
             source = (
@@ -195,18 +224,22 @@ def attend_streams(
                 tl.cast(head_stride, tl.int64) * KV_HEADS,
             )
             state = _fold(
-                state, query, source, (first, end), end - 1, scale,
-                True, DIM, TAIL, 0, PAGE_SIZE, 0, BLOCK_KEYS,
+                state, query, source, (first, end), positions if WIDEST > 1 else end - 1, scale,
+                True, DIM, TAIL, 0, PAGE_SIZE, WINDOW if WIDEST > 1 else 0, BLOCK_KEYS,
             )  # fmt: skip
-            opener, closer = before // stretch, (before + blocks - 1) // stretch
+            opener, closer = _sharers(origin, blocks, stretch)
             if opener == closer:
-                _finish(state, out + (token.to(tl.int64) * GROUP * KV_HEADS + heads) * DIM, real, DIM)
+                _finish(state, out + token * GROUP * KV_HEADS * DIM + cells * DIM, real, DIM)
             else:
-                part = (2 * program + (program == opener)) * GROUP * KV_HEADS + heads
-                tl.store(log_totals + part, _finish(state, parts + part * DIM, real, DIM), real)
-            tl.store(sharers + 2 * sequence, opener)
-            tl.store(sharers + 2 * sequence + 1, closer)
-        sequence, before = sequence + 1, before + blocks
+                part = (2 * program + (program == opener)) * TOKENS * GROUP * KV_HEADS
+                logs = _finish(state, parts + part * DIM + cells * DIM, real, DIM)
+                tl.store(log_totals + part + cells, logs, real)
+            tl.store(cuts + 3 * sequence, before)
+            tl.store(cuts + 3 * sequence + 1, blocks)
+            tl.store(cuts + 3 * sequence + 2, stretch)
+            unit = origin + blocks
+        if unit == before + blocks * passes:
+            sequence, before = sequence + 1, unit
 
 
 @triton.jit(do_not_specialize=["starts"])
@@ -214,31 +247,43 @@ def merge(
     out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    sharers: tl.tensor,
+    cuts: tl.tensor,
     starts: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDEST: tl.constexpr,
+    TOKENS: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """For a stream that programs shared: the mean of its parts, weighted by their shares of its attention."""
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    token, dims = tl.load(starts + sequence), tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
-    opener, closer = tl.load(sharers + 2 * sequence), tl.load(sharers + 2 * sequence + 1)
-    if tl.load(starts + sequence + 1) - token != 1 or opener == closer:
+    """For a pass that programs shared: the mean of its parts, weighted by their shares of its attention.
+
+    Where the grid has several programs for each head, they deal out a stream's tokens.
+    """
+    sequence, head = tl.program_id(0), tl.program_id(1) % HEADS
+    start, dims = tl.load(starts + sequence), tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    count, cut = tl.load(starts + sequence + 1) - start, cuts + 3 * sequence
+    before, blocks, stretch = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
+    if count > WIDEST:
         return
-    peak, total, result = -1e30, 0.0, tl.zeros([BLOCK_DIM], tl.float32)
-    for first in range(opener, closer + 1, BLOCK_PARTS):
-        programs = first + tl.arange(0, BLOCK_PARTS)
-        part, there = (2 * programs + (programs == opener)) * HEADS + head, programs <= closer
-        logs = tl.load(log_totals + part, there, float("-inf"))
-        values = tl.load(parts + part[:, None] * DIM + dims[None, :], there[:, None] & (dims < DIM), 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights, shrink = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        result = result * shrink + tl.sum(weights[:, None] * values, 0)
-        total = total * shrink + tl.sum(weights)
-        peak = new_peak
-    tl.store(out + (token.to(tl.int64) * HEADS + head) * DIM + dims, result / total, dims < DIM)
+    for offset in range(tl.program_id(1) // HEADS, count, tl.num_programs(1) // HEADS):
+        opener, closer = _sharers(before + offset // TOKENS * blocks, blocks, stretch)
+        if opener < closer:
+            peak, total, result = -1e30, 0.0, tl.zeros([BLOCK_DIM], tl.float32)
+            for first in range(opener, closer + 1, BLOCK_PARTS):
+                programs = first + tl.arange(0, BLOCK_PARTS)
+                part = ((2 * programs + (programs == opener)) * TOKENS + offset % TOKENS) * HEADS + head
+                there = programs <= closer
+                logs = tl.load(log_totals + part, there, float("-inf"))
+                at = parts + part[:, None] * DIM + dims[None, :]
+                values = tl.load(at, there[:, None] & (dims < DIM), 0.0)
+                new_peak = tl.maximum(peak, tl.max(logs))
+                weights, shrink = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+                result = result * shrink + tl.sum(weights[:, None] * values, 0)
+                total = total * shrink + tl.sum(weights)
+                peak = new_peak
+            row = (start + offset).to(tl.int64) * HEADS + head
+            tl.store(out + row * DIM + dims, result / total, dims < DIM)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "fewest", "kv_heads"])

@@ -14,7 +14,7 @@ from engine.kernels.triton.card import Card
 
 PROGRAMS_PER_SM = (3, 1, 2, 6)  # for streams; the best is as many as an SM holds at once, or twice that
 LARGE_SHARED_BYTES = 200 << 10  # as on Hopper and Blackwell; any other card has at least 99 KiB
-MERGED_PARTS, MERGED_DIMS = 32, 128
+MERGED_PARTS, MERGED_DIMS, MERGERS_PER_SM = 32, 128, 16
 
 
 class Tile(NamedTuple):
@@ -70,38 +70,45 @@ class Paged(NamedTuple):
     card: Card
 
     def streams(self, batch: Batch) -> None:
-        heads, (queries, cache, out) = self.heads, self[1:4]
-        tiles = self._stream_tiles()
+        heads, (queries, cache, out), widest = self.heads, self[1:4], batch.outline.widest
+        kind, tiles = (
+            ("decode", self._stream_tiles()) if widest == 1 else ("verify", self._wide_tiles(widest))
+        )
         ways = {f"{tile}, {each} per SM": (tile, each) for tile in tiles for each in PROGRAMS_PER_SM}
-        tile, per_sm = self.choices.pick(f"decode attention {heads.describe(queries, cache)}", ways)
+        tile, per_sm = self.choices.pick(f"{kind} attention {heads.describe(queries, cache)}", ways)
         blocks, count = heads.kv_heads * cdiv(heads.group, tile.rows), heads.kv_heads * heads.group
+        tokens = min(widest, max(1, tile.rows // heads.group))  # in each pass over a context
         # Rounded down, since the programs are equally long and one too many would run alone at the end.
         stretches, sequences = max(1, per_sm * self.card.multiprocessors // blocks), batch.outline.sequences
-        parts = out.new_empty(2 * stretches, count, heads.dim, dtype=torch.float32)
-        scratch = parts, parts.new_empty(parts.shape[:2]), batch.starts.new_empty(sequences, 2)
+        parts = out.new_empty(2 * stretches, tokens * count, heads.dim, dtype=torch.float32)
+        scratch = parts, parts.new_empty(parts.shape[:2]), batch.starts.new_empty(sequences, 3)
         attention.attend_streams[blocks, stretches](
             queries, cache, out, *scratch, *_tables(batch), queries.stride(0), cache.stride(1),
-            self.scale * math.log2(math.e), KV_HEADS=heads.kv_heads, **heads.options(tile),
+            self.scale * math.log2(math.e), KV_HEADS=heads.kv_heads, WIDEST=widest, TOKENS=tokens,
             LEAST_BLOCKS=cdiv(4 * tile.rows, tile.keys),  # or writing a part would cost more than its keys
+            **heads.options(tile),
         )  # fmt: skip
-        attention.merge[sequences, count, cdiv(heads.dim, MERGED_DIMS)](
-            out, *scratch, batch.starts,
-            HEADS=count, DIM=heads.dim, BLOCK_PARTS=MERGED_PARTS, BLOCK_DIM=MERGED_DIMS,
+        pieces = cdiv(heads.dim, MERGED_DIMS)
+        # A program for each token, unless most of them would only queue up to find nothing to do.
+        lanes = min(widest, cdiv(MERGERS_PER_SM * self.card.multiprocessors, sequences * count * pieces))
+        attention.merge[sequences, lanes * count, pieces](
+            out, *scratch, batch.starts, HEADS=count, DIM=heads.dim, WIDEST=widest, TOKENS=tokens,
+            BLOCK_PARTS=MERGED_PARTS, BLOCK_DIM=MERGED_DIMS,
         )  # fmt: skip
 
     def chunks(
-        self, batch: Batch, *, singles: bool = False, alike: bool = False, latents: Tensor | None = None
+        self, batch: Batch, *, streams: bool = False, alike: bool = False, latents: Tensor | None = None
     ) -> None:
-        """`singles` takes in the one-token sequences, and `alike` gives each row the same bits anywhere."""
+        """`streams` takes those in too, and `alike` gives each row the same bits anywhere."""
         heads, (queries, cache, out), outline = self.heads, self[1:4], batch.outline
         rows = "expanded" if heads.latent else f"{row_bucket(outline.rows)} rows"
         decision = f"prefill attention {heads.describe(queries, cache)}, {rows}"
         tile = self.choices.pick(decision, {str(tile): tile for tile in self._chunk_tiles()})
         kv_heads = cache.shape[1]  # expanded heads may come a few at a time
         # Each sequence may leave one block partly empty.
-        blocks = outline.rows * heads.group // tile.rows + (outline.sequences if singles else outline.chunks)
+        blocks = outline.rows * heads.group // tile.rows + (outline.sequences if streams else outline.prompts)
         attention.attend_chunks[(blocks * kv_heads,)](
-            queries, cache, latents, out, *_tables(batch), 1 if singles else 2, kv_heads,
+            queries, cache, latents, out, *_tables(batch), 1 if streams else outline.widest + 1, kv_heads,
             queries.stride(0), out.stride(0), cache.stride(1), self.scale * math.log2(math.e),
             LATENT=heads.latent, MASK_ALL=alike, **heads.options(tile),
         )  # fmt: skip
@@ -116,6 +123,20 @@ class Paged(NamedTuple):
         if dim <= 128:
             return [Tile(rows, 64, 4, 5), *[Tile(rows, 64, 4, 7)] * large]
         return [Tile(rows, 32, 8, 5), *[Tile(16, 64, 8, 5)] * large]
+
+    def _wide_tiles(self, tokens: int) -> list[Tile]:
+        """They hold all of a stream's rows, or as many as the registers can."""
+        dim, large = self.heads.block_dim, self.card.shared_bytes >= LARGE_SHARED_BYTES
+        rows = next_power_of_2(tokens * self.heads.group)
+        if rows <= 16:
+            return self._stream_tiles()
+        if self.queries.itemsize > 2:
+            return self._chunk_tiles()
+        if dim > 128:
+            return [Tile(32, 32, 8, 5 if large else 2)]
+        if rows > 64:
+            return [Tile(128, 64 if large else 32, 8, 5)]
+        return [Tile(rows, 64, 4, 5), Tile(rows, 32, 4, 5)] if large else [Tile(rows, 32, 4, 5)]
 
     def _chunk_tiles(self) -> list[Tile]:
         dim, large = self.heads.block_dim, self.card.shared_bytes >= LARGE_SHARED_BYTES

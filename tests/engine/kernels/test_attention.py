@@ -7,11 +7,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from engine.kernels.batch import Batch, Outline
 from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import FP8
-from engine.kernels.triton import attending, flash_infer
+from engine.kernels.triton import attending, attention, flash_infer
 from engine.kernels.triton.card import H100
-from engine.runner.batches import batch_of
+from engine.runner.batches import as_tensor, batch_of, pack
 from engine.scheduler.step import Kind, Span
 from tests.engine.kernels.subjects import (
     GPU_CASES,
@@ -66,6 +67,7 @@ STEPS = {
     "decode": [(0, 1), (15, 1), (16, 1), (200, 1)],
     "prefill": [(0, 150), (0, 2)],
     "mixed": [(70, 1), (63, 66), (5, 1), (128, 3)],
+    "verify": [(700, 8), (0, 5), (15, 1), (30, 9), (255, 2), (60, 7)],
 }
 
 
@@ -90,7 +92,7 @@ def test_attention(subject, shape, step):
 def test_interpreted_attention_in_small_blocks(subject, shape):
     """In float32 a block has 32 rows and 16 keys, so a few tokens cross both edges."""
     heads, kv_heads, *_, window, _, _ = SHAPES[shape]
-    chunk = min(17, 32 // (heads // kv_heads) + 1)
+    chunk = min(17, max(9, 32 // (heads // kv_heads) + 1))
     step = [(0, 1), (window + 32, 1), (window + 15, chunk), (5, 1), (0, 2)]
     check_attention(subject, SHAPES[shape], step)
 
@@ -101,7 +103,7 @@ def test_interpreted_attention_in_small_blocks(subject, shape):
     [
         (SHAPES["llama"], [(70, 1), (63, 33)]),
         (Shape(2, 1, 32, 16, window=37), [(0, 66)]),
-        (SHAPES["fp8"], [(220, 1), (220, 3)]),
+        (SHAPES["fp8"], [(220, 1), (220, 9)]),
         (Shape(1, 1, 32, 16, window=300), [(400, 70)]),
     ],
     ids=["llama", "window", "fp8", "wide-window"],
@@ -115,13 +117,52 @@ def test_interpreted_attention_in_large_blocks(subject, shape, step):
 def test_streams_of_any_lengths_share_the_programs(subject, window):
     """Stretches begin and end inside contexts and at their edges, with prompts between the streams."""
     lengths = [700, 3, 63, 127, 40, 0, 64, 300]
-    step = [(cached, 2 if cached == 40 else 1) for cached in lengths]
+    step = [(cached, 9 if cached == 40 else 1) for cached in lengths]
     check_attention(subject, Shape(2, 1, 16, 16, window), step)
+
+
+@only_on(*GPU_CASES, INTERPRETED_16)
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(6, 2, 16, 16), Shape(2, 1, 16, 16, window=124, fp8=True), Shape(7, 1, 160, 16, window=300)],
+    ids=["one-pass", "window", "two-passes"],
+)
+def test_streams_with_drafts_share_the_programs(subject, shape):
+    """The first one's last block of keys is hidden from its first rows, and is a program's whole part."""
+    step = [(252, 8), (0, 8), (400, 1), (30, 9), (125, 5), (0, 1), (330, 2), (3, 4)]
+    check_attention(subject, shape, step[:1])
+    check_attention(subject, shape, step)
+
+
+@only_on(INTERPRETED_16)
+def test_a_streams_rows_read_each_key_once_in_several_programs(subject, monkeypatch):
+    spans, fold = [], attention._fold
+
+    def watched(state, queries, source, span, *rest):
+        spans.append([each.handle.data.item() for each in span])
+        return fold(state, queries, source, span, *rest)
+
+    monkeypatch.setattr(attention, "_fold", watched)
+    check_attention(subject, Shape(8, 1, 16, 16), [(1000, 8)])
+    assert spans == [[0, 256], [256, 512], [512, 768], [768, 1008]]
+
+
+@only_on(*GPU_CASES, INTERPRETED_16)
+@pytest.mark.parametrize("window", [0, 20])
+def test_a_verifying_graphs_padding_gets_zeros(subject, window):
+    qkv, angles, pool, batch = scene(subject, Shape(2, 1, 16, 16), [(300, 3), (5, 1)])
+    expected = ORACLE.attention(qkv.clone(), angles, pool.clone(), 0, batch, 0.1, window)
+    pages = array("i", batch.table.tolist())
+    spans = [Span(Kind.CHUNK, [0] * 3, 300, pages), Span(Kind.CHUNK, [0], 5, pages[-1:])]
+    packed = as_tensor(pack(spans, 16, [8, 0, 3, 1, 0])).to(subject.device)
+    padded = Batch.viewing(packed, Outline(16, 7, 7, 7, 8, 7))
+    ours = subject.kernels.attention(qkv.repeat(4, 1), angles.repeat(4, 1), pool, 0, padded, 0.1, window)
+    subject.check(ours, torch.cat([expected, expected.new_zeros(12, 32)]))
 
 
 @only_on(INTERPRETED_16)
 def test_more_sequences_than_are_searched_at_once(subject):
-    check_attention(subject, Shape(1, 1, 16, 4), [(1, 1)] * 255 + [(0, 2), (70, 1), (3, 2)])
+    check_attention(subject, Shape(1, 1, 16, 4), [(1, 1)] * 255 + [(0, 9), (70, 2), (3, 9)])
 
 
 def check_latent(subject, shape, plain, step):
@@ -155,6 +196,13 @@ def test_latent_attention(subject, fp8):
     check_latent(subject, Shape(2, 1, 50, 5, tail=10, fp8=fp8), 12, [(0, 1), (70, 1), (63, 18), (5, 1)])
 
 
+@only_on(*GPU_CASES, INTERPRETED_16)
+@pytest.mark.parametrize(("heads", "fp8"), [(12, True), (40, False)])
+def test_latent_streams_with_more_rows_than_a_program_holds(subject, heads, fp8):
+    """With 12 heads a pass takes two tokens, and with 40 one token takes two programs."""
+    check_latent(subject, Shape(heads, 1, 170, 16, tail=10, fp8=fp8), 12, [(150, 5), (9, 1), (70, 2)])
+
+
 @only_on(*NATIVE, INTERPRETED_16)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_latent_attention_at_deepseeks_width(subject, fp8):
@@ -162,14 +210,14 @@ def test_latent_attention_at_deepseeks_width(subject, fp8):
         subject,
         Shape(2 if subject.interpreted else 40, 1, 576, 16, tail=64, fp8=fp8),
         128,
-        [(33, 1), (15, 2)],
+        [(33, 2), (15, 9)],
     )
 
 
 @only_on(*GPU_CASES, INTERPRETED_32, INTERPRETED_16)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_long_latent_prompts_are_expanded_a_few_heads_at_a_time(subject, monkeypatch, fp8):
-    step = [(20, 1), (7, 1), (63, 40), (5, 1), (0, 33)]
+    step = [(20, 1), (7, 3), (63, 40), (5, 1), (0, 33)]
     monkeypatch.setattr(attending, "QUERIES_TO_EXPAND", 30)
     monkeypatch.setattr(attending, "EXPANDED_BYTES", 2 * 2 * 152 * 12 * subject.dtype.itemsize)
     check_latent(subject, Shape(3, 1, 50, 8, tail=10, fp8=fp8), 12, step)
@@ -213,7 +261,7 @@ def test_flashinfer_is_given_the_prompts_and_plans_once_for_each_step(subject, m
     monkeypatch.setattr(
         subject.kernels.choices, "pick", lambda _, ways: ways.get("flashinfer") or next(iter(ways.values()))
     )
-    for step in ([(40, 1), (30, 18), (3, 1), (0, 5)], [(0, 3)]):
+    for step in ([(40, 1), (9, 4), (30, 18), (3, 1), (0, 5)], [(0, 9)]):
         qkv, angles, pool, batch = scene(subject, Shape(4, 2, 64, 16), step)
         for layer in range(2):
             expected = ORACLE.attention(qkv.clone(), angles, pool.clone(), layer, batch, 0.1, window)
@@ -253,7 +301,7 @@ def test_attention_over_a_long_context_with_sharp_scores(subject):
 
 @only_on(*NATIVE, INTERPRETED_16)
 def test_attention_reaches_pages_past_32_bits(subject):
-    shape, step = Shape(2, 1, 64, 16), [(20, 1), (13, 5)]
+    shape, step = Shape(2, 1, 64, 16), [(20, 2), (13, 9)]
     qkv, angles, small, batch = scene(subject, shape, step)
     expected = ORACLE.attention(qkv.clone(), angles, small.clone(), 1, batch, 0.1, 0)
     far = 2**31 // small[0].numel() + 1

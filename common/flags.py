@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 
@@ -126,6 +126,27 @@ def url(text: str) -> str:
         return http_url(text.strip()).rstrip("/")
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
+
+
+def redis(text: str) -> str:
+    """`memory`, or the URL of Valkey or Redis. No error repeats it, since it may hold a password."""
+    if (text := re.sub("^valkey(?=s?://)", "redis", text.strip())) == "memory":
+        return text
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text)
+        options = {"redis": set(), "rediss": {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}}.get(
+            parts.scheme
+        )
+        is_whole = (
+            is_host(parts.hostname or "") and parts.port != 0 and re.fullmatch("(/[0-9]*)?", parts.path)
+        )
+        is_plain = "#" not in text and "@" not in parts.query and not re.search(r'[\s"]', text)
+        if is_whole and is_plain and options is not None and parse_qs(parts.query, True).keys() <= options:
+            return text
+    raise ArgumentTypeError(
+        "it must be memory, or a URL such as redis://USER:PASSWORD@HOST:6379/0, or rediss:// for TLS; "
+        "in a password, write / as %2F, and so on"
+    )
 
 
 def host(text: str) -> str:

@@ -1,6 +1,7 @@
 """What the workers have sent for a request, until its client has taken it."""
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Callable
 
@@ -33,6 +34,12 @@ class Events:
         while not self.waiting:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
+
+    async def come_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.wait()
+        return bool(self.waiting)
 
     def take(self) -> Event:
         event, before = self.waiting.popleft(), self._bytes

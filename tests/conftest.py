@@ -10,7 +10,7 @@ from common import hub
 from common.settings import DEFAULT_MODEL
 from kvtransfer import hardware
 
-LONG_FOLDERS = {"cluster", "deploy", "kernels", "kvtransfer", "simulator"}
+LONG_FOLDERS = {"clients", "cluster", "deploy", "kernels", "kvtransfer", "simulator"}
 collect_ignore = ["fake_cuda"]  # unless it is named, since it needs an environment of its own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -1,5 +1,6 @@
 """Who may call a route."""
 
+import hmac
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -35,7 +36,8 @@ class Access:
 
 
 def _demand(http: Request, key: str, flag: str) -> None:
-    if not bears(http, key):
+    as_anthropic = http.headers.get("x-api-key", "").strip()
+    if not (bears(http, key) or hmac.compare_digest(as_anthropic.encode(), key.encode())):
         message = f"this route needs the server's {flag}. Send it as `Authorization: Bearer KEY`."
         raise ApiError(401, message, code="invalid_api_key")
 

@@ -20,7 +20,7 @@ from common.tokenizer import TextFiles
 from loadbalancer.errors import ApiError
 from loadbalancer.http.access import Access
 from loadbalancer.http.frontend import Frontend
-from loadbalancer.http.routes import ROUTES, HttpRoute
+from loadbalancer.http.routes import ROUTES, HttpRoute, refusals_at
 from loadbalancer.http.schema import openapi
 
 log = logging.getLogger(__name__)
@@ -57,22 +57,24 @@ def create_app(frontend: Frontend) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def refuse(request: Request, error: ApiError) -> Response:
         # So that a client's next try can reach another load balancer.
         closing = {"connection": "close"} if frontend.gate.draining else {}
-        return _json(error.body(), error.status, error.headers() | closing)
+        body = refusals_at(request.scope["path"]).write(error)
+        return _json(body, error.status, error.headers() | closing)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
-        return _json(refusal.body(), error.status_code, dict(error.headers or {}))
+        body = refusals_at(request.scope["path"]).write(refusal)
+        return _json(body, error.status_code, dict(error.headers or {}))
 
     async def answer(route: HttpRoute, http: Request) -> Response:
         if route.need:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
+from loadbalancer.budget import reckon_json
 from loadbalancer.dispatch.flights import WeightsChanged
 from loadbalancer.errors import Aborted, ApiError
 from loadbalancer.events import Events
@@ -20,11 +21,13 @@ from loadbalancer.http.generation.answers import Answer, Served
 from loadbalancer.http.generation.dialect import Dialect, DialectRoute
 from loadbalancer.http.generation.jobs import TOKEN_BYTES, JobBatch, Namer, batch_of
 from loadbalancer.http.generation.options import CONSTRAINT_FIELDS
-from loadbalancer.http.generation.written import Parts, event
+from loadbalancer.http.generation.written import Parts
+from loadbalancer.http.lanes import Lane
 from loadbalancer.http.memory import Stage
 from loadbalancer.http.outbox import Outbox
+from loadbalancer.http.store import not_stored
 from loadbalancer.http.telemetry import Account
-from loadbalancer.http.visit import Left, Visit
+from loadbalancer.http.visit import LARGE_BODY_BYTES, Left, Visit
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ LIGHT_BODY_BYTES = 1024  # tokenizing that takes less than handing it to a threa
 LIGHT_SCORES = 32
 START_BYTES = 8 << 10  # what starting a job counts for
 TURN_BYTES = 256 << 10  # how much is started between yields
+KEEP_ALIVE_S = 15
 
 
 class Exchange(Response):
@@ -40,13 +44,15 @@ class Exchange(Response):
     def __init__(self, route: DialectRoute, frontend: Frontend, http: Request) -> None:
         super().__init__()
         self._frontend, self._http, self._route = frontend, http, route
-        self._name = f"{route.id_prefix}-{uuid.uuid4().hex}"
+        self._name = f"{route.id_prefix}{uuid.uuid4().hex}"
         traceparent = http.headers.get("traceparent", "")
         self._account = Account(frontend.telemetry, self._name, route.path, traceparent)
         self._answers: dict[str, Answer] = {}  # by their jobs' ids
+        self._streaming: Dialect[Any] | None = None  # the one that has the stream, once that has begun
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outbox, last_words = Outbox(scope, send, [(b"x-request-id", self._name.encode())]), b""
+        outbox = Outbox(scope, send, [(header, self._name.encode()) for header in self._route.id_headers])
+        last_words: Parts = []
         try:
             with self._frontend.gate.admit(self._http) as visit:
                 await visit.serve(partial(self._answer, visit, outbox))
@@ -56,13 +62,13 @@ class Exchange(Response):
             self._account.failed(error)
             if not (outbox.begun and isinstance(error, ApiError)):
                 raise
-            # Without this event, OpenAI's clients would take the stream for a finished one.
-            last_words = event(error.body()) if outbox.between_events else b""
+            if self._streaming and outbox.between_events:
+                last_words = self._streaming.failure(error)
         finally:
             self._finish()
             self._account.close()
         if last_words:
-            await outbox.write([last_words], last=True)
+            await outbox.write(last_words, last=True)
 
     def _finish(self) -> None:
         self._frontend.cluster.finish(self._answers)
@@ -78,22 +84,44 @@ class Exchange(Response):
 
     async def _serve_once(self, visit: Visit, outbox: Outbox) -> None:
         async with visit.parsed(lambda body: self._route.dialect(body, self._name)) as dialect:
+            lane = await self._recall(dialect, visit)
             served = self._frontend.served(dialect.model, visit.budget)
             namer = self._frontend.cluster.dispatcher.page_namer(served.fingerprint)
             prepare = partial(self._prepare, dialect, served, namer)
             if not dialect.constrained:
                 is_light = len(visit.body) <= LIGHT_BODY_BYTES and not dialect.templated
-                batch = prepare() if is_light else await visit.off_loop(prepare)
+                batch = prepare() if is_light else await visit.off_loop(prepare, lane)
         if dialect.constrained:  # with no turn in another lane, since it may wait long for the compiler
             batch = await visit.off_loop(prepare, "grammar")
+        visit.reserve("history", 0)
+        visit.reserve("reply", dialect.kept_bytes)
         visit.reserve("request", batch.bytes)
         visit.enter(Stage.RUNNING)
         events = Events(visit.reservation.reserve)
         await self._start(batch, served, events, buffered=not dialect.stream)
-        if dialect.stream and not outbox.begun:
-            await outbox.begin_stream()
+        if dialect.stream:
+            self._streaming = dialect
+            if not outbox.begun:
+                await outbox.begin_stream()
+            while dialect.keep_alive and not await events.come_within(KEEP_ALIVE_S):
+                await outbox.write([dialect.keep_alive])
         rest = await self._relay(dialect, served, events, visit, outbox)
         await (outbox.write(rest, last=True) if dialect.stream else outbox.whole(rest))
+
+    async def _recall(self, dialect: Dialect[Any], visit: Visit) -> Lane:
+        """Gives it the stored chat that it follows, which counts as part of its body."""
+        store = self._frontend.store
+        if dialect.follows is None:
+            if dialect.stored_as:
+                await store.check()
+            return "quick"
+        if (record := await store.get(dialect.follows)) is None:
+            raise not_stored(dialect.follows, 400, "previous_response_id", "previous_response_not_found")
+        history = dialect.history = bytes(record.items)
+        visit.reserve("history", 2 * len(history))
+        lane: Lane = "large" if len(history) > LARGE_BODY_BYTES else "quick"
+        visit.reserve("history", await visit.off_loop(partial(reckon_json, history, visit.budget), lane))
+        return lane
 
     def _prepare(self, dialect: Dialect[Any], served: Served, namer: Namer) -> JobBatch:
         if self._frontend.settings.log_prompts:
@@ -165,4 +193,6 @@ class Exchange(Response):
             if not dialect.reports_abort:
                 raise
             self._account.failed(error)
+        if dialect.stored_as:  # before its client hears of the end, and goes on from it
+            await self._frontend.store.put(dialect.stored_as, dialect.record())
         return dialect.end(served)

@@ -11,6 +11,7 @@ from loadbalancer.cluster import Cluster
 from loadbalancer.http.gate import Gate
 from loadbalancer.http.generation.answers import Served
 from loadbalancer.http.generation.options import B, parse
+from loadbalancer.http.store import ResponseStore
 from loadbalancer.http.telemetry import Telemetry
 from loadbalancer.text.template import Style
 
@@ -22,6 +23,7 @@ class Frontend:
         self.router = self.cluster.router
         self.gate = Gate(self.cluster.dispatcher, settings.max_queued_requests, settings.request_memory << 20)
         self.telemetry = Telemetry(self.cluster.dispatcher, self.gate, settings.otlp_endpoint)
+        self.store = ResponseStore(settings)
         self.probe: asyncio.Task[None] | None = None  # /health_generate's latest
 
     def served(self, model: str | None, budget: Budget) -> Served:

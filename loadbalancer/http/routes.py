@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 
-from loadbalancer.http import admin, dialects, info, tokens
+from loadbalancer.http import admin, dialects, info, stored, tokens
 from loadbalancer.http.access import Need
+from loadbalancer.http.dialects.responses import ResponseReply
 from loadbalancer.http.exchange import Exchange
 from loadbalancer.http.frontend import Frontend
-from loadbalancer.http.generation.dialect import DialectRoute
+from loadbalancer.http.generation.dialect import DialectRoute, Refusals
 from loadbalancer.http.generation.options import Body
 
 
@@ -32,11 +33,22 @@ def _generating(route: DialectRoute) -> HttpRoute:
     return HttpRoute("POST", route.path, "api", route.summary, exchange, route.body, route.reply)
 
 
-_DIALECTS = [import_module(f"{dialects.__name__}.{each.name}") for each in iter_modules(dialects.__path__)]
+_MODULES = [import_module(f"{dialects.__name__}.{each.name}") for each in iter_modules(dialects.__path__)]
+_DIALECTS: list[DialectRoute] = [module.ROUTE for module in _MODULES if hasattr(module, "ROUTE")]
+
+
+def refusals_at(path: str) -> Refusals:
+    return next((each.refusals for each in _DIALECTS if path.startswith(each.path)), Refusals())
+
 
 # fmt: off
 ROUTES = [
-    *(_generating(module.ROUTE) for module in _DIALECTS if hasattr(module, "ROUTE")),
+    *map(_generating, _DIALECTS),
+    HttpRoute("GET", "/v1/responses/{name}", "api", "A stored response", stored.fetch, reply=ResponseReply),
+    HttpRoute("DELETE", "/v1/responses/{name}", "api", "Delete a stored response", stored.delete,
+              reply=stored.Deleted),
+    HttpRoute("POST", "/v1/messages/count_tokens", "api", "The length of a chat's prompt", tokens.count,
+              tokens.CountTokensRequest, tokens.Counted),
     HttpRoute("POST", "/tokenize", "api", "Text to tokens", tokens.tokenize,
               tokens.TokenizeRequest, tokens.Tokenized),
     HttpRoute("POST", "/detokenize", "api", "Tokens to text", tokens.detokenize,

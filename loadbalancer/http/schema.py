@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 from pydantic.json_schema import models_json_schema
 
-from loadbalancer.errors import ErrorBody
-from loadbalancer.http.routes import ROUTES, HttpRoute
+from loadbalancer.http.routes import ROUTES, HttpRoute, refusals_at
 
 REFERENCE = "#/components/schemas/{}"
 Json = dict[str, Any]
@@ -19,12 +18,13 @@ def openapi() -> Json:
         [(route.body, "validation") for route in ROUTES if route.body],
         ref_template=REFERENCE.format("{model}"),
     )
-    (error, *replies), components = msgspec.json.schema_components(
-        [ErrorBody, *(route.reply for route in ROUTES)], ref_template=REFERENCE.format("{name}")
+    shapes, components = msgspec.json.schema_components(
+        [each for route in ROUTES for each in (route.reply, refusals_at(route.paths).type)],
+        ref_template=REFERENCE.format("{name}"),
     )
     assert not components.keys() & requests["$defs"].keys(), "a request's type and a reply's share a name"
     paths: dict[str, Json] = {}
-    for route, reply in zip(ROUTES, replies, strict=True):
+    for route, reply, error in zip(ROUTES, shapes[::2], shapes[1::2], strict=True):
         operation = _operation(route, bodies[route.body, "validation"] if route.body else None, reply, error)
         for method, path in product(route.methods.lower().split(), route.paths.split()):
             paths.setdefault(path.replace(":path", ""), {})[method] = operation

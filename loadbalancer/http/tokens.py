@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, in vLLM's shapes."""
+"""POST /tokenize and /detokenize, in vLLM's shapes, and /v1/messages/count_tokens."""
 
 from functools import partial
 
@@ -8,6 +8,7 @@ from pydantic import Field, StrictInt
 from starlette.types import Receive, Scope, Send
 
 from loadbalancer.errors import ApiError
+from loadbalancer.http.dialects.anthropic_request import CountRequest
 from loadbalancer.http.dialects.messages import Conversation
 from loadbalancer.http.frontend import Frontend
 from loadbalancer.http.generation.answers import Served
@@ -62,6 +63,22 @@ class DetokenizeRequest(Body):
         reply.grow(Detokenized(served.spelt(served.known(self.tokens, "tokens"), "tokens")))
 
 
+class Counted(Struct):
+    input_tokens: int
+
+
+class CountTokensRequest(CountRequest):
+    def write(self, reply: Written, served: Served) -> None:
+        text, check = served.text, served.budget.check
+        prompt = Template(text.files, served.style).render(self.chat(), check)
+        tokens = text.encode(prompt, MAX_TOKENS, "messages", add_special_tokens=False, check=check)
+        reply.grow(Counted(len(tokens)))
+
+
+async def count(frontend: Frontend, http: Request) -> Response:
+    return _Errand(frontend, http, CountTokensRequest)
+
+
 async def tokenize(frontend: Frontend, http: Request) -> Response:
     return _Errand(frontend, http, TokenizeRequest)
 
@@ -74,7 +91,10 @@ class _Errand(Response):
     """It needs no worker, but queues and spends as a generation does."""
 
     def __init__(
-        self, frontend: Frontend, http: Request, schema: type[TokenizeRequest | DetokenizeRequest]
+        self,
+        frontend: Frontend,
+        http: Request,
+        schema: type[TokenizeRequest | DetokenizeRequest | CountTokensRequest],
     ) -> None:
         super().__init__()
         self._frontend, self._http, self._schema = frontend, http, schema

@@ -32,11 +32,13 @@ from common.messages import (
 from kvtransfer.backends import tcp
 from kvtransfer.protocol import Claim, ClaimPrefix, Release
 from loadbalancer.http.admin import AbortRequest, RoleRequest
+from loadbalancer.http.dialects.anthropic_request import MessagesRequest
 from loadbalancer.http.dialects.chat import ChatRequest, Reasoning
 from loadbalancer.http.dialects.completions import CompletionRequest
 from loadbalancer.http.dialects.generate import GenerateRequest, SamplingParams
 from loadbalancer.http.dialects.messages import Function, Message, Tool
 from loadbalancer.http.dialects.openai import ResponseFormat, StreamOptions
+from loadbalancer.http.dialects.responses_request import ResponsesRequest
 from loadbalancer.http.generation.options import StructuredOutputs
 from loadbalancer.http.tokens import DetokenizeRequest, TokenizeRequest
 from tests.support.control import control
@@ -186,6 +188,8 @@ def test_messages_on_a_control_port(pair, role):
 SHAPES = {
     "/v1/completions": (CompletionRequest, {"prompt": [1], "max_tokens": 2}),
     "/v1/chat/completions": (ChatRequest, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}),
+    "/v1/responses": (ResponsesRequest, {"input": "a", "max_output_tokens": 2}),
+    "/v1/messages": (MessagesRequest, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}),
     "/generate": (GenerateRequest, {"input_ids": [1], "sampling_params": {"max_new_tokens": 2}}),
     "/tokenize": (TokenizeRequest, {"prompt": "a"}),
     "/detokenize": (DetokenizeRequest, {"tokens": [1]}),

@@ -176,5 +176,5 @@ def _logprobs(pieces: list[Piece], text: Text) -> ChatLogprobs:
 
 
 ROUTE = DialectRoute(
-    "/v1/chat/completions", "Answer a chat", Chat, ChatRequest, Reply[ChatChoice], "chatcmpl", {"messages"}
+    "/v1/chat/completions", "Answer a chat", Chat, ChatRequest, Reply[ChatChoice], "chatcmpl-", {"messages"}
 )

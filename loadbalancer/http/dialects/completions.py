@@ -119,5 +119,5 @@ class Completions(OpenAIDialect[CompletionRequest]):
 
 
 ROUTE = DialectRoute(
-    "/v1/completions", "Continue prompts", Completions, CompletionRequest, Reply[Choice], "cmpl", {"prompt"}
+    "/v1/completions", "Continue prompts", Completions, CompletionRequest, Reply[Choice], "cmpl-", {"prompt"}
 )

@@ -12,7 +12,7 @@ from loadbalancer.budget import ANSWERS, ECHO_BYTES
 from loadbalancer.errors import ApiError
 from loadbalancer.http.dialects.openai import DONE
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
-from loadbalancer.http.generation.dialect import Dialect, DialectRoute
+from loadbalancer.http.generation.dialect import DeltaDialect, DialectRoute
 from loadbalancer.http.generation.lacking import LACKING
 from loadbalancer.http.generation.options import Body, Count, Options, Salt, TokenIds, parse
 from loadbalancer.http.generation.written import HOLE, Parts, Written, filled
@@ -81,7 +81,7 @@ class Generated(Struct):
     index: int | UnsetType = UNSET
 
 
-class Generate(Dialect[GenerateRequest]):
+class Generate(DeltaDialect[GenerateRequest]):
     reports_abort = True
 
     def __init__(self, body: bytes, name: str) -> None:
@@ -212,6 +212,6 @@ ROUTE = DialectRoute(
     Generate,
     GenerateRequest,
     Generated | list[Generated],
-    "gen",
+    "gen-",
     {"text", "input_ids"},
 )

@@ -1,12 +1,13 @@
 """A chat's messages and tools, and the prompt that they make."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from loadbalancer.errors import ApiError
-from loadbalancer.http.generation.options import Body, Schema
+from loadbalancer.http.generation.options import Body, Schema, ToolName
 from loadbalancer.text import chat
 from loadbalancer.text.meter import Check
 from loadbalancer.text.template import Template
@@ -81,7 +82,7 @@ class Message(Body):
 class Function(Body):
     lacking = {"defer_loading": [False]}
 
-    name: str = Field(pattern=r"^[^\s<>\[\]{}]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = Field(False, exclude=True)  # it is for the grammar, and not for the prompt
@@ -106,7 +107,11 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
     def chat(self) -> chat.Chat:
-        _check_arguments(self.messages or [])
+        check_arguments(
+            (f"messages.{at}.tool_calls.{number}.function.arguments", call.function.arguments)
+            for at, message in enumerate(self.messages or ())
+            for number, call in enumerate(message.tool_calls or ())
+        )
         functions = [tool.function for tool in self.tools]
         return chat.Chat(
             [message.model_dump(exclude_none=True) for message in self.messages or ()],
@@ -121,23 +126,21 @@ class Conversation(Body):
         return template.render(self.chat(), check)
 
 
-def _check_arguments(messages: list[Message]) -> None:
-    """They are JSON within a string, so no check of the body has seen inside them."""
+def check_arguments(calls: Iterable[tuple[str, str]]) -> None:
+    """Takes each field's name and value: JSON within a string, which no check of the body has seen inside."""
     items = 0
-    for at, message in enumerate(messages):
-        for number, call in enumerate(message.tool_calls or ()):
-            arguments, fault = call.function.arguments, None
-            if (items := items + sum(map(arguments.count, "[{,"))) > MAX_ARGUMENT_ITEMS:
-                fault = f"the calls up to here hold over {MAX_ARGUMENT_ITEMS:,} items. Shorten the chat."
-            else:
-                try:
-                    json.dumps(json.loads(arguments), ensure_ascii=False).encode()
-                except UnicodeEncodeError:
-                    fault = "it holds half of a surrogate pair. Send whole characters."
-                except RecursionError:
-                    fault = "it nests too deep. Flatten it."
-                except ValueError:
-                    pass  # a model wrote it, and the template gets it as it is
-            if fault:
-                param = f"messages.{at}.tool_calls.{number}.function.arguments"
-                raise ApiError(400, f"{param}: {fault}", param)
+    for param, arguments in calls:
+        fault = None
+        if (items := items + sum(map(arguments.count, "[{,"))) > MAX_ARGUMENT_ITEMS:
+            fault = f"the calls up to here hold over {MAX_ARGUMENT_ITEMS:,} items. Shorten the chat."
+        else:
+            try:
+                json.dumps(json.loads(arguments), ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                fault = "it holds half of a surrogate pair. Send whole characters."
+            except RecursionError:
+                fault = "it nests too deep. Flatten it."
+            except ValueError:
+                pass  # a model wrote it, and the template gets it as it is
+        if fault:
+            raise ApiError(400, f"{param}: {fault}", param)

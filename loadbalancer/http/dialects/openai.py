@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from loadbalancer.errors import ApiError
 from loadbalancer.http.generation.answers import Piece, Served
-from loadbalancer.http.generation.dialect import Dialect
+from loadbalancer.http.generation.dialect import DeltaDialect
 from loadbalancer.http.generation.options import Body, Group, Options, Schema
 from loadbalancer.http.generation.written import HOLE, Parts, event, filled
 from loadbalancer.text.constraints import Constraint
@@ -95,7 +95,7 @@ class Reply(Struct, Generic[C], omit_defaults=True):
     usage: Usage | None = None
 
 
-class OpenAIDialect(Dialect[G]):
+class OpenAIDialect(DeltaDialect[G]):
     """One request in OpenAI's shapes. A subclass reads its prompts, and writes its choices."""
 
     kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk

@@ -85,6 +85,7 @@ class Order:
     top_scores: int | None = None
     score_from: int | None = None
     continues: bool = True  # the answer's text goes on from the prompt's
+    fits_itself: bool = False  # a max_tokens beyond the context is lowered, and not refused
     markers: frozenset[str] = frozenset()  # special tokens that the text must keep
     parser: Callable[[StopStrings], Parser] | None = None  # for a chat
     alias: str | None = None  # the client's own name for it

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
+from loadbalancer.errors import ApiError, ErrorBody
 from loadbalancer.http.generation.answers import RUN_ENTRIES, Answer, Order, Piece, Served
 from loadbalancer.http.generation.options import B, Body
-from loadbalancer.http.generation.written import Parts, Written
+from loadbalancer.http.generation.written import Parts, Written, event
+from loadbalancer.http.store import Record
 
 
 class Dialect(ABC, Generic[B]):
@@ -17,13 +19,14 @@ class Dialect(ABC, Generic[B]):
     constrained: bool
     templated = False
     reports_abort = False  # in its answers, where others give an error
+    keep_alive = b""  # what a stream is sent while it waits for its first token
+    follows: str | None = None  # the stored response that it goes on from
+    history = b""  # that response's items, which it is given before `orders`
+    stored_as: str | None = None
 
     def __init__(self, request: B, name: str) -> None:
         self.request, self._name = request, name
         self.kept_bytes = 0  # of its reply so far
-        self._results: dict[int, Written] = {}  # each answer's deltas, joined
-        self._backlog: dict[Answer, list[Piece]] = {}
-        self._entries = 0
 
     @abstractmethod
     def orders(self, served: Served) -> list[Order]:
@@ -34,16 +37,34 @@ class Dialect(ABC, Generic[B]):
         return Written()
 
     @abstractmethod
-    def delta(self, answer: Answer, pieces: list[Piece], served: Served) -> object:
-        """What an answer's next pieces add to it."""
-
-    @abstractmethod
     def take(self, piece: Piece, served: Served) -> Parts:
         """Its event, if this is a stream."""
 
     @abstractmethod
     def end(self, served: Served) -> Parts:
         """A stream's last events, or else the whole body."""
+
+    def failure(self, error: ApiError) -> Parts:
+        """A failed stream's last events. Without them, clients would take it for a finished one."""
+        return [event(error.body())]
+
+    def record(self) -> Record:
+        """What is `stored_as`, once its answer is whole."""
+        raise NotImplementedError
+
+
+class DeltaDialect(Dialect[B]):
+    """Its whole reply is the deltas of a stream, joined."""
+
+    def __init__(self, request: B, name: str) -> None:
+        super().__init__(request, name)
+        self._results: dict[int, Written] = {}  # each answer's
+        self._backlog: dict[Answer, list[Piece]] = {}
+        self._entries = 0
+
+    @abstractmethod
+    def delta(self, answer: Answer, pieces: list[Piece], served: Served) -> object:
+        """What an answer's next pieces add to it."""
 
     def _gather(self, piece: Piece, served: Served) -> None:
         """Writing many together is quicker."""
@@ -62,6 +83,13 @@ class Dialect(ABC, Generic[B]):
         return self._results.setdefault(index, (order.opening or Written()).copy())
 
 
+class Refusals(NamedTuple):
+    """An API's shape of errors."""
+
+    type: object = ErrorBody
+    write: Callable[[ApiError], object] = ApiError.body
+
+
 class DialectRoute(NamedTuple):
     path: str
     summary: str
@@ -70,3 +98,5 @@ class DialectRoute(NamedTuple):
     reply: object  # a type, for the OpenAPI schema
     id_prefix: str
     prompt_fields: set[str]  # which --log-prompts logs, and which are freed once they are tokens
+    refusals: Refusals = Refusals()  # for the routes below its path too
+    id_headers: tuple[bytes, ...] = (b"x-request-id",)

@@ -32,9 +32,9 @@ class Entry(NamedTuple):
     page_names: list[int]
 
     def within(self, room: int) -> Job:
-        """`room` is the longest answer that the workers can hold, or 0. It binds one that names no length."""
-        job = self.job
-        if self.order.options.max_tokens is None and 0 < room < job.max_tokens:
+        """`room` is the longest answer that the workers can hold, or 0. It binds one of no fixed length."""
+        job, order = self.job, self.order
+        if (order.options.max_tokens is None or order.fits_itself) and 0 < room < job.max_tokens:
             job = replace(job, max_tokens=room)
         if job.sampling.min_tokens > job.max_tokens:
             message = f"min_tokens is over the answer's limit of {job.max_tokens}. Lower it."

@@ -27,6 +27,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Salt = Annotated[str, Field(max_length=1024)]
+ToolName = Annotated[str, Field(pattern=r"^[^\s<>\[\]{}]{1,128}$")]
 Schema = dict[str, Any]
 
 
@@ -64,6 +65,12 @@ class Body(BaseModel):
             if given[name] not in cls.lacking[name]:
                 raise unsupported(name)
         return given
+
+    def require(self, kind: str, names: tuple[str, ...]) -> None:
+        """For a validator, where the fields that must be set depend on another."""
+        for name in names:
+            if name not in self.model_fields_set:
+                raise ValueError(f"it needs {name}, because it is of the kind {kind}")
 
     def forget(self, names: set[str]) -> None:
         """Frees the memory of fields that have been used."""

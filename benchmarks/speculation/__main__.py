@@ -25,7 +25,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="which to run (default: all)")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="name none to leave them out (default: all)")
     add("--every-setup", action="store_true", help="run all of a peer's setups, and not only its best")
-    add("--samples", type=int, help="turns of each server on each row (default: about a minute's worth)")
+    add("--samples", type=int, help="turns of each server on each row (default: the row's own)")
     add("--add", action="store_true", help="keep the earlier rows that this run does not measure again")
     add("--out", type=Path, default=RESULTS, help="(default: %(default)s)")
     options, flags = parser.parse_known_args(arguments)

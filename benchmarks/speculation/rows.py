@@ -51,11 +51,11 @@ def llama_draft_model(drafts: int, least_probability: float) -> Setup:
     return Setup("float16", drafter=Drafter(title, flags))
 
 
-def vllm_ngram(shortest: int, longest: int, drafts: int, *options: str) -> Setup:
+def vllm_ngram(shortest: int, longest: int, drafts: int) -> Setup:
     sizes = {"prompt_lookup_min": shortest, "prompt_lookup_max": longest, "num_speculative_tokens": drafts}
     config = json.dumps({"method": "ngram", **sizes})
     title = f"ngram, matches of {shortest} to {longest}, {drafts} drafts"
-    return Setup("float32", options, drafter=Drafter(title, lambda _: ("--speculative-config", config)))
+    return Setup("float32", drafter=Drafter(title, lambda _: ("--speculative-config", config)))
 
 
 def vllm_draft_model(drafts: int) -> Setup:
@@ -75,7 +75,10 @@ ROWS = {
         max_tokens=160,
         of_off=2.5,
         of_peer=1.2,
-        peers=(("llama.cpp", llama_ngram(3, 16)), ("vllm", vllm_ngram(2, 5, 16))),
+        peers=(
+            *(("llama.cpp", llama_ngram(*sizes)) for sizes in ((3, 48), (4, 48), (4, 32), (3, 16))),
+            *(("vllm", vllm_ngram(2, 5, drafts)) for drafts in (32, 16)),
+        ),
     ),
     "prose": Row(
         "one stream of fresh prose", prompts.questions, samples=54, max_tokens=64, of_off=0.98, temperature=1
@@ -100,6 +103,9 @@ ROWS = {
             f"--speculative-draft-model-path={DEFAULT_MODEL}",
             "--speculative-draft-model-quantization=int8",
         ),
-        peers=(("llama.cpp", llama_draft_model(3, 0)), ("vllm", vllm_draft_model(3))),
+        peers=(
+            *(("llama.cpp", llama_draft_model(*limits)) for limits in ((2, 0), (1, 0), (3, 0), (7, 0.7))),
+            *(("vllm", vllm_draft_model(drafts)) for drafts in (1, 2)),
+        ),
     ),
 }

@@ -156,12 +156,14 @@ def test_real_pairs_take_turns_forwards_and_backwards_and_add_to_earlier_rows(ta
     monkeypatch.setattr(measure.Contender, "take_turn", noted)
     monkeypatch.setattr(Running, "disturbance", 0)  # other tests share the cores
     monkeypatch.setattr(command, "weights", lambda _: talker)
-    row = ROWS["prose"]._replace(prompts=lambda _: ["a b a b a", "c d c d c"], max_tokens=48, temperature=0)
+    row = ROWS["prose"]._replace(prompts=lambda _: ["Hello", "Goodbye"], max_tokens=48, temperature=0)
     monkeypatch.setitem(ROWS, "prose", row)
     (tmp_path / "results.json").write_bytes(VERSION_1.read_bytes())
     flags = "--rows", "prose", "--samples", 3, "--add", "--cache", tmp_path, "--out", tmp_path
+    drafter = "--speculative-algorithm=standalone", "--speculative-num-draft-tokens=3"
+    arguments = [*map(str, flags), *drafter, f"--speculative-draft-model-path={talker}"]
     try:
-        assert command.run(command.parse([*map(str, flags), "--speculative-algorithm=ngram"])) == 0
+        assert command.run(command.parse(arguments)) == 0
     finally:
         os.sched_setaffinity(0, allowed)
     assert turns == [(True, 0), (False, 0), (False, 1), (True, 1), (True, 2), (False, 2)]
@@ -169,4 +171,7 @@ def test_real_pairs_take_turns_forwards_and_backwards_and_add_to_earlier_rows(ta
     assert list(rows) == ["edit", "prose"]
     first, second, third = (each.answers for each in rows["prose"].on.samples)
     assert first == third != second
+    # The model drafts for itself, so 3 tokens in 4 are drafts. The untimed request's would add a third.
+    drafts, tokens = rows["prose"].on.drafts, sum(each.tokens for each in rows["prose"].on.samples)
+    assert 0.6 * tokens < drafts.tokens_accepted <= drafts.tokens_drafted < 0.85 * tokens
     assert "with and without speculation in all 3 samples" in (tmp_path / "table.md").read_text()

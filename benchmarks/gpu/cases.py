@@ -83,6 +83,10 @@ class Sizes(NamedTuple):
             f"decode 1 x {longest} + {streams - 1} x {short}": [longest, *[short] * (streams - 1)],
         }
 
+    def verifying(self) -> list[tuple[list[int], int]]:
+        """Each verifying step's contexts, and its rows for each."""
+        return [([self.longest], 8), ([self.context] * (self.streams // 4), 4)]
+
     def config(self, model: Json) -> Json:
         shrunk = {name: value for name, value in self.shrunk.items() if name in model}
         return model | shrunk | {"max_position_embeddings": self.longest + self.answer}
@@ -120,6 +124,7 @@ class Figure(NamedTuple):
     operations: float = 0  # for work that arithmetic limits
     idle: float | None = None  # a share of the time
     note: str = ""
+    has_target: bool = True  # in the parts that have any
 
 
 class Work(NamedTuple):
@@ -132,12 +137,12 @@ class Work(NamedTuple):
         config, itemsize = parse_config(sizes.config(model)), getattr(torch, sizes.dtype).itemsize
         return cls(config, KVLayout.of(config, PAGE_SIZE, itemsize), itemsize)
 
-    def decode_bytes(self, contexts: list[int]) -> float:
+    def decode_bytes(self, contexts: list[int], rows_each: int = 1) -> float:
         """The KV, and each weight once. It expects tokens to choose their experts at random."""
         total = sum(contexts) * self.layout.page_bytes / self.layout.page_size
         for name, shape in weight_shapes(self.config).items():
             narrow = self.config.weight_format == "fp8" and is_projection(name)
-            used = 0 if name == EMBEDDING else 1 - (1 - self._chance(name)) ** len(contexts)
+            used = 0 if name == EMBEDDING else 1 - (1 - self._chance(name)) ** (len(contexts) * rows_each)
             total += used * math.prod(shape) * (1 if narrow else self.itemsize)
         return total
 

@@ -30,8 +30,9 @@ class Report:
             found = f"{share:.1%} of {'bandwidth' if figure.moved else 'the bf16 rate'}"
             if part == BASELINE:
                 self._baseline[figure.name] = figure.seconds
-                least = DECODE_SHARE if figure.moved else PREFILL_SHARE
-                target, met = f"{least:.0%}", share >= least
+                if figure.has_target:
+                    least = DECODE_SHARE if figure.moved else PREFILL_SHARE
+                    target, met = f"{least:.0%}", share >= least
             elif figure.name in self._baseline and part not in OTHER_MODELS:
                 gain = self._baseline[figure.name] / figure.seconds
                 found += f", {gain:.2f} x {BASELINE}"

@@ -42,20 +42,32 @@ def steps(sizes: Sizes, model: Json, idle: bool = False, **changes: object) -> I
         seconds = median_time(partial(runner.run, step, step), 20)  # with the next queued, as in a worker
         runner.run(step)
         yield Figure(name, seconds, moved=work.decode_bytes(contexts))
-    seconds = median_time(partial(runner.run, _spans(runner, Kind.FIRST, [sizes.prompt])))
+    for contexts, rows in sizes.verifying():
+        seconds = median_time(partial(runner.run, _spans(runner, Kind.VERIFY, contexts, rows)), 20)
+        name = f"verify {len(contexts)} x {contexts[0]}, {rows} rows"
+        yield Figure(name, seconds, moved=work.decode_bytes(contexts, rows), has_target=False)
+    seconds = median_time(partial(runner.run, _spans(runner, Kind.FIRST, [sizes.prompt], sizes.prompt)))
     yield Figure(f"prefill {sizes.prompt}", seconds, operations=work.prefill_operations(sizes.prompt))
     for name, (sampling, top_scores) in SAMPLINGS.items() if idle else ():
         yield _idle(name, runner, sizes, Job("", [1, 2], sizes.answer, sampling, top_scores=top_scores))
 
 
-def _spans(runner: Runner, kind: Kind, lengths: list[int]) -> list[Span]:
+def _spans(runner: Runner, kind: Kind, lengths: list[int], new: int = 1) -> list[Span]:
     """Pages are scattered, as in a pool that has been in use for a while."""
     rng, spans = random.Random(0), []
     free = iter(rng.sample(range(len(runner.pool)), len(runner.pool)))
     for length in lengths:
-        tokens = rng.choices(range(runner.model.config.vocab_size), k=1 if kind is Kind.STREAM else length)
+        tokens = rng.choices(range(runner.model.config.vocab_size), k=new)
         pages = array("i", [next(free) for _ in range(0, length, PAGE_SIZE)])
-        spans.append(Span(kind, tokens, length - len(tokens), pages, [Draw(Sampling(), 0, 0)]))
+        spans.append(
+            Span(
+                kind,
+                tokens,
+                length - len(tokens),
+                pages,
+                [Draw(Sampling(), 0, 0)] * (new if kind is Kind.VERIFY else 1),
+            )
+        )
     return spans
 
 

@@ -67,7 +67,7 @@ class DraftRunner(ABC):
                 last = proposal.passes[-1].tokens if proposal.passes else None
                 fed = [states[: len(asking)]] if isinstance(self.model, Head) else []
                 [states] = self.passes.run(chain, None, last, *fed)
-            logits = self.model.logits(states)[:, : self._target.config.vocab_size].contiguous()
+            logits = self.logits(states)
             if not self._target.group.shard.rank:
                 draws = [[Draw(*each.span.draws[depth][:3])] for each in asking]
                 proposal.passes.append(choose(self._target.kernels, logits, draws))
@@ -75,6 +75,9 @@ class DraftRunner(ABC):
                 proposal.places[each.place].append(row)
             made += len(asking)
         return proposal
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.logits(states)[:, : self._target.config.vocab_size].contiguous()
 
     @abstractmethod
     def _first_states(self, spans: list[Span], asking: list[Asking]) -> Tensor | None:

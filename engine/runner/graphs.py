@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from engine.kernels.batch import Batch, Outline
+from engine.kernels.batch import STREAM_TOKENS, Batch, Outline
 from engine.kernels.memory import upload
 from engine.runner.batches import as_tensor, pack, packed_size
 from engine.runner.networks import Network, States
@@ -14,6 +14,7 @@ from engine.scheduler.step import Span
 Launch = Callable[[], None]
 
 MIXED_ROWS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 1025, 128))
+VERIFYING_ROWS = (2, 4, 8, *MIXED_ROWS)
 MOST_CHUNKS = 16  # each costs every mixed step some idle programs
 # Of prompts' tokens times their contexts. Past it, attention hides the launches and is faster outside.
 MOST_SCORES = 1 << 22
@@ -34,8 +35,36 @@ class CudaRecorder:
         return graph.replay
 
 
+def decoding_outlines(max_running: int) -> list[Outline]:
+    smaller = (size for size in (1, 2, 4, 8, *range(16, max_running, 16)) if size < max_running)
+    return [Outline(size, size, size, 0) for size in (*smaller, max_running)]
+
+
+def verifying_outlines(max_running: int, drafts: int) -> list[Outline]:
+    """Each serves however its rows are dealt among streams. Its padding is more streams."""
+    outlines = []
+    for rows in _reaching(VERIFYING_ROWS, max_running * min(1 + drafts, STREAM_TOKENS)) if drafts else ():
+        streams = min(rows, max_running + -(-rows // STREAM_TOKENS))
+        outlines.append(Outline(rows, streams, streams, streams, STREAM_TOKENS, streams))
+    return outlines
+
+
+def mixed_outlines(max_running: int, drafts: int, chunk_size: int) -> list[Outline]:
+    """Their padding is one more sequence."""
+    outlines = []
+    for rows in _reaching(MIXED_ROWS, chunk_size + max_running * (1 + drafts)):
+        sequences = min(rows, max_running) + 1
+        widest, wide = (STREAM_TOKENS, sequences) if drafts else (1, 0)
+        outlines.append(Outline(rows, sequences, sequences, wide + MOST_CHUNKS + 1, widest, wide))
+    return outlines
+
+
+def _reaching(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    return sizes[: 1 + bisect_left(sizes, rows)]
+
+
 class Graphs:
-    """One graph for each of a few sizes of step, with or without prompts. A step is padded up to the next."""
+    """One graph for each of a few sizes of each kind of step. A step is padded up to the next."""
 
     @torch.inference_mode()
     def __init__(
@@ -45,18 +74,17 @@ class Graphs:
         max_tokens: int,
         chunk_size: int,
         record: Callable[[Launch], Launch],
+        drafts: int = 0,
     ) -> None:
+        """`drafts` is the most that one stream verifies in a step."""
         self._network, self._page_size = network, network.pool.shape[4]
         self._max_running = max_running
-        streams = [size for size in (1, 2, 4, 8, *range(16, max_running, 16)) if size < max_running]
-        mixed = MIXED_ROWS[: 1 + bisect_left(MIXED_ROWS, chunk_size + max_running)]
-        # Each list is in order of size. A mixed step's padding is one more sequence.
-        self._decoding = [Outline(size, size, size, 0) for size in (*streams, max_running)]
-        self._mixed = [
-            Outline(rows, min(rows, max_running) + 1, min(rows, max_running) + 1, MOST_CHUNKS + 1)
-            for rows in mixed
-        ]
-        outlines = sorted(self._decoding + self._mixed, reverse=True)  # so the smaller reuse its memory
+        # Each list is in order of size.
+        self._decoding = decoding_outlines(max_running)
+        self._verifying = verifying_outlines(max_running, drafts)
+        self._mixed = mixed_outlines(max_running, drafts, chunk_size)
+        outlines = [*self._decoding, *self._verifying, *self._mixed]
+        outlines.sort(reverse=True)  # so the smaller reuse its memory
         pages = max_running * -(-max_tokens // self._page_size)
         packed = max(packed_size(outline, pages) for outline in outlines)
         self._inputs = torch.zeros(packed, dtype=torch.int32, device=network.pool.device)
@@ -76,25 +104,29 @@ class Graphs:
         return launch
 
     def _load(self, spans: list[Span], outline: Outline) -> Batch:
-        spare = outline.sequences - len(spans)
-        padding = [1] * spare
-        if outline.chunks:
-            padding = [outline.rows - sum(len(span.tokens) for span in spans)] + [0] * (spare - 1)
+        rows = outline.rows - sum(len(span.tokens) for span in spans)
+        width = outline.rows if outline.prompts else outline.widest
+        padding = [min(width, rows - first) for first in range(0, rows, width)]
+        padding += [0] * (outline.sequences - len(spans) - len(padding))
         packed = as_tensor(pack(spans, self._page_size, padding))
         self._inputs[: len(packed)].copy_(upload(packed, self._inputs.device))
         return self._batches[outline]
 
     def load(self, spans: list[Span]) -> Batch | None:
         step = Outline.of([len(span.tokens) for span in spans])
-        outlines = self._mixed if step.chunks else self._decoding
-        if step.sequences > self._max_running or step.chunks > MOST_CHUNKS or step.rows > outlines[-1].rows:
+        if step.sequences > self._max_running:
             return None
-        if (
-            step.chunks
-            and sum(len(each.tokens) * each.end for each in spans if each.tokens[1:2]) > MOST_SCORES
-        ):
-            return None
-        return self._load(spans, next(each for each in outlines if each.rows >= step.rows))
+        outlines = self._decoding
+        if step.chunks:
+            prompts = [span for span in spans if len(span.tokens) > self._mixed[0].widest]
+            if (
+                len(prompts) > MOST_CHUNKS
+                or sum(len(each.tokens) * each.end for each in prompts) > MOST_SCORES
+            ):
+                return None
+            outlines = self._mixed if prompts else self._verifying + self._mixed
+        outline = next((each for each in outlines if each.rows >= step.rows), None)
+        return outline and self._load(spans, outline)
 
     def run(self, batch: Batch, fed: States) -> States:
         for ours, given in zip(self._fed, fed, strict=True):

@@ -6,7 +6,7 @@ import functools
 import gc
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,13 +33,14 @@ from engine.models.checkpoint.weights import Checkpoint, SeededWeights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.drafts.choice import choose_draft
+from engine.models.drafts.head import Head
 from engine.models.drafts.loading import DraftWeights
 from engine.models.layers import kv_scales
 from engine.parallel.group import ALONE, Group, Meeting
 from engine.runner.drafts import draft_runner
 from engine.runner.graphs import CudaRecorder, Graphs
 from engine.runner.networks import Network, Replays, decoder_network, draft_network
-from engine.runner.pools import allocate_pool, allocate_pools
+from engine.runner.pools import CacheGroup, allocate_pools
 from engine.runner.probe import Probe
 from engine.runner.runner import Runner
 from engine.runner.tapes import Tapes
@@ -108,15 +109,18 @@ def probe_of(
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize).per_rank(settings.tp)
     scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
     chunk_size = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
-    return Probe(settings, loader, layout, kv_dtype, scales, chunk_size)
+    choice = choose_draft(settings, folder, config)
+    draft = DraftWeights(choice, loader, settings) if choice.config else None
+    if draft:
+        _check_fp8(kernels, device, weights=draft.loader.config.weight_format == "fp8", cache=False)
+    speculation = _speculation(settings, choice.algorithm)
+    return Probe(settings, loader, layout, kv_dtype, scales, chunk_size, speculation, draft)
 
 
 def _load(probe: Probe, folder: Path) -> Loaded:
-    settings, loader, _, kv_dtype, scales, chunk = probe
+    settings, loader, _, kv_dtype, scales, chunk, speculation, draft = probe
     config, device, context = loader.config, loader.device, _context(settings, loader.config)
-    choice = choose_draft(settings, folder, config)
-    draft = DraftWeights(choice, loader, settings) if choice.config else None
-    kinds = [(config, kv_dtype), *([(choice.config, loader.dtype)] if choice.config else [])]
+    kinds = [(config, kv_dtype), *([(draft.loader.config, loader.dtype)] if draft else [])]
     groups = [KVLayout.of(each, settings.page_size, dtype.itemsize) for each, dtype in kinds]
     ours = [each.per_rank(settings.tp) for each in groups]
     memory = Memory(
@@ -132,7 +136,8 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     log.info("loading %s of weights", size(memory.weights))
     model = Decoder(loader, scales)
     draft_model = draft.load(model) if draft else None
-    memory = memory._replace(free=_warm_up(model, probe))
+    typed = [(layout, dtype) for layout, (_, dtype) in zip(ours, kinds, strict=True)]
+    memory = memory._replace(free=_warm_up(model, draft_model, typed, probe))
     pages = min(loader.group.gather_objects(pool_pages(settings, ours, memory, context)))
     longest = min(context, pages * settings.page_size)
     if longest < context:
@@ -142,19 +147,18 @@ def _load(probe: Probe, folder: Path) -> Loaded:
 
     log.info("allocating a KV pool of %s", size(pages * sum(each.page_bytes for each in ours)))
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
-    typed = [(layout, dtype) for layout, (_, dtype) in zip(ours, kinds, strict=True)]
     buffer, pools = allocate_pools(typed, pages, device, shared=shared)
-    replays, drafter = _replays(decoder_network(model, pools[0], draft_model), kernels, probe, longest), None
+    replays_of, drafter = _replayer(kernels, probe, longest), None
+    replays = replays_of(decoder_network(model, pools[0], draft_model))
     if draft_model:
-        draft_replays = _replays(draft_network(draft_model, pools[1]), kernels, probe, longest)
-        drafter = draft_runner(draft_model, model, pools[1], draft_replays)
+        drafter = draft_runner(draft_model, model, pools[1], replays_of(draft_network(draft_model, pools[1])))
     if isinstance(kernels, CpuKernels):
         torch.set_num_threads(1)  # it has little left to do, and its threads would spin on the kernels' cores
 
     fingerprint = Fingerprint(_kv_fingerprint(probe._replace(loader=loader), groups[0]), text.fingerprint())
     return Loaded(
         Runner(model, pools[0], replays, buffer, drafter), buffer, chunk, groups, context, fingerprint, text,
-        f"{kernels.name} on {hardware_name(device)}", dropped, _speculation(settings, choice.algorithm),
+        f"{kernels.name} on {hardware_name(device)}", dropped, speculation,
         draft.digest() if draft else "",
     )  # fmt: skip
 
@@ -167,19 +171,19 @@ def _speculation(settings: WorkerSettings, algorithm: str) -> Speculation:
     return Speculation(algorithm, given or MOST_STREAM_TOKENS - 1, exact)
 
 
-def _replays(network: Network, kernels: Kernels[Any], probe: Probe, longest: int) -> Replays | None:
+def _replayer(kernels: Kernels[Any], probe: Probe, longest: int) -> Callable[[Network], Replays | None]:
     if kernels.name == "triton":
         log.info("capturing graphs")
-        return Graphs(network, probe.settings.max_running_requests, longest, probe.chunk_size, CudaRecorder())
-    if (
-        isinstance(kernels, CpuKernels) and probe.settings.tp == 1
-    ):  # torch's sums across ranks cannot be taped
-        return Tapes(network, kernels, longest)
-    return None
+        sizes, record = (probe.settings.max_running_requests, longest, probe.chunk_size), CudaRecorder()
+        return lambda network: Graphs(network, *sizes, record, probe.speculation.most)
+    # torch's sums across ranks cannot be taped.
+    if isinstance(kernels, CpuKernels) and probe.settings.tp == 1:
+        return lambda network: Tapes(network, kernels, longest)
+    return lambda _: None
 
 
 def _kv_fingerprint(probe: Probe, layout: KVLayout) -> KVFingerprint:
-    settings, loader, _, kv_dtype, scales, _ = probe
+    settings, loader, _, kv_dtype, scales, *_ = probe
     config, arithmetic = (
         loader.config,
         f"{loader.kernels.name} on {settings.tp} of {hardware_name(loader.device)}",
@@ -198,14 +202,17 @@ def _kv_fingerprint(probe: Probe, layout: KVLayout) -> KVFingerprint:
     )
 
 
-def _warm_up(model: Decoder, probe: Probe) -> int | None:
+def _warm_up(
+    model: Decoder, draft: Decoder | Head | None, groups: list[CacheGroup], probe: Probe
+) -> int | None:
     """Returns the memory that a GPU has free while torch holds on to all that the largest step needs."""
-    runner = Runner(model, allocate_pool(probe.layout, 1, probe.kv_dtype, model.device))
+    _, pools = allocate_pools(groups, 1, model.device, shared=False)
+    runner = Runner(model, pools[0], drafter=draft_runner(draft, model, pools[1]) if draft else None)
     if model.device.type != "cuda":
         runner.warm_up(CPU_WARM_UP_TOKENS, 1)
         return None
     torch.cuda.empty_cache()
-    runner.warm_up(probe.chunk_size, probe.settings.max_running_requests)
+    runner.warm_up(probe.chunk_size, probe.settings.max_running_requests, probe.speculation.most)
     return torch.cuda.mem_get_info(model.device)[0]
 
 

@@ -7,20 +7,21 @@ import re
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple, cast
 
 import msgspec
 import torch
+from torch import Tensor
 
 from common.errors import UserError
-from common.messages import Job, Sampling
+from common.messages import Job, Sampling, Speculation
 from common.settings import WorkerSettings
 from engine.cache.layout import KVLayout
-from engine.kernels.batch import STREAM_TOKENS
-from engine.kernels.choices import ROW_BUCKETS
+from engine.kernels.batch import STREAM_TOKENS, Batch
+from engine.kernels.choices import ROW_BUCKETS, row_bucket
 from engine.kernels.choose import choose_kernels, hardware_name, slower_set
 from engine.kernels.interface import Kernels
 from engine.kernels.tuning.findings import Findings
@@ -29,12 +30,18 @@ from engine.kernels.tuning.sums import MOST_ROWS, tune_sums
 from engine.kernels.tuning.tuner import Tuner
 from engine.models.checkpoint.loader import WeightLoader
 from engine.models.decoder import Decoder
+from engine.models.drafts.head import Head
+from engine.models.drafts.loading import DraftWeights
 from engine.models.layers.kv_scales import KVScales
 from engine.parallel import symmetric
 from engine.parallel.group import Group, Rehearsal
 from engine.runner.batches import batch_of
+from engine.runner.checksums import whole_checksums
+from engine.runner.drafts import DraftRunner, draft_runner
+from engine.runner.networks import decoder_network, draft_network
 from engine.runner.pools import allocate_pool
 from engine.runner.runner import ROWS_AT_ONCE, Runner
+from engine.sampling.sampler import choose
 from engine.scheduler.step import Draw, History, Kind, Scoring, Span
 
 log = logging.getLogger(__name__)
@@ -59,6 +66,20 @@ class Proof(NamedTuple):
     dropped: list[str]  # each candidate or set, with the reason
 
 
+class Abridged(Decoder):
+    """It lacks most of the depths that a head may read, so it shows its final states for each."""
+
+    def forward(
+        self, batch: Batch, pool: Tensor, wanted: Tensor | None = None,
+        tap: Callable[[int, Tensor], None] | None = None,
+    ) -> Tensor:  # fmt: skip
+        hidden = super().forward(batch, pool, wanted)
+        if tap:
+            for depth in range(self.config.num_hidden_layers + 1):
+                tap(depth, hidden)
+        return hidden
+
+
 class Probe(NamedTuple):
     settings: WorkerSettings
     loader: WeightLoader
@@ -66,6 +87,8 @@ class Probe(NamedTuple):
     kv_dtype: torch.dtype
     scales: list[KVScales] | None
     chunk_size: int
+    speculation: Speculation
+    draft: DraftWeights | None
 
     def prove(self) -> Proof:
         """The loader's kernel set, or the next slower one if some operation has no right candidate."""
@@ -113,25 +136,54 @@ class Probe(NamedTuple):
     def _tune(self, name: str) -> Findings:
         if set(self.loader.group.gather_objects(name)) == {"torch"}:  # else this rank must join the sums
             return Findings({})
-        device, layers = self.loader.device, self._one_layer_of_each_kind()
+        device, layers = self.loader.device, _one_layer_of_each_kind(self.loader)
         tuner = Tuner(self._kernels(name), device, self._store(name))
         config = msgspec.structs.replace(self.loader.config, vocab_size=self._vocabulary)
         loader = dataclasses.replace(self.loader, config=config, kernels=cast(Kernels[Any], tuner))
-        model, steps = Decoder(loader, self.scales, layers), list(self._steps())
+        model, steps = Abridged(loader, self.scales, layers), list(self._steps())
         pages = 1 + max(page for step in steps for span in step for page in span.pages)
         layout = msgspec.structs.replace(self.layout, layers=len(layers))
-        pool = allocate_pool(layout, pages, self.kv_dtype, device)
-        pool.copy_(torch.randn(pool.shape, generator=torch.Generator(device).manual_seed(0), device=device))
+        pool = _noisy_pool(layout, pages, self.kv_dtype, device)
+        drafter = self._drafter(model, pages)
+        target = decoder_network(model, pool, drafter.model if drafter else None)
 
         @torch.inference_mode()
         def exercise() -> None:
             for step in steps:
                 Runner(model, pool).run(step)
                 batch = batch_of(step, layout.page_size, device)
-                if device.type == "cuda" and batch.outline.chunks:
-                    model.forward(dataclasses.replace(batch, sizes=None), pool)  # as a graph will run it
+                if (device.type == "cuda" or drafter) and batch.outline.chunks:
+                    hidden, *_ = target.forward(_as_in_a_graph(batch), None, ())
+                    verified = hidden[: self._verified_rows]
+                    if row_bucket(self._streams) < row_bucket(len(verified)) == row_bucket(len(hidden)):
+                        model.logits(verified)
+                if drafter:
+                    _exercise_drafter(drafter, model, batch)
 
         return tuner.tune(exercise, loader.group.gather_objects)
+
+    def _drafter(self, target: Decoder, pages: int) -> DraftRunner | None:
+        """None too where only a part of the vocabulary is taken. A faulty draft would cost only time."""
+        if not self.draft or self._vocabulary < self.loader.config.vocab_size:
+            return None
+        loader = dataclasses.replace(self.draft.loader, kernels=target.kernels)
+        if self.speculation.algorithm == "standalone":
+            layers = _one_layer_of_each_kind(loader)
+            model: Decoder | Head = Decoder(loader, None, layers)
+        else:
+            layers, model = [0], self.draft.load(target)
+        whole = KVLayout.of(loader.config, self.settings.page_size, loader.dtype.itemsize)
+        layout = msgspec.structs.replace(whole.per_rank(self.settings.tp), layers=len(layers))
+        return draft_runner(model, target, _noisy_pool(layout, pages, loader.dtype, loader.device))
+
+    @property
+    def _streams(self) -> int:
+        """The most rows of logits in a step without drafts."""
+        return max(self.settings.max_running_requests, ROWS_AT_ONCE)
+
+    @property
+    def _verified_rows(self) -> int:
+        return self.settings.max_running_requests * (1 + self.speculation.most)
 
     @property
     def _vocabulary(self) -> int:
@@ -141,26 +193,16 @@ class Probe(NamedTuple):
             min(whole, CPU_VOCABULARY + whole % CPU_VOCABULARY) if self.loader.device.type == "cpu" else whole
         )
 
-    def _one_layer_of_each_kind(self) -> list[int]:
-        weights, windows = self.loader.weights, self.loader.config.windows
-        tensors = defaultdict[int, set[object]](set)
-        for name, shape in weights.shapes.items():
-            if found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name):
-                tensors[int(found[1])].add((found[2], shape, weights.is_fp8(name)))
-        kinds = {(frozenset(each), windows and windows[index]): index for index, each in tensors.items()}
-        return sorted(kinds.values())
-
     def _steps(self) -> Iterator[list[Span]]:
         """Streams with drafts. Then for each bucket of rows, unlike streams, and a prompt that joins one."""
         (most_rows, context), draws = SIZES[self.loader.device.type], random.Random(0)
-        streams = max(self.settings.max_running_requests, ROWS_AT_ONCE)
         if self.loader.device.type == "cuda":  # first, since a decision is timed where it first comes up
             yield self._step([(context // 2, STREAM_TOKENS), (0, 2), (context // 8, 1), (context // 7, 4)])
         for fewer, bucket in zip((0, *ROW_BUCKETS), ROW_BUCKETS, strict=False):
-            if fewer >= min(most_rows, self.chunk_size + streams):
+            if fewer >= min(most_rows, self.chunk_size + max(self._streams, self._verified_rows)):
                 return
             rows = bucket - 1  # so that it fills no tile
-            if fewer < streams:
+            if fewer < self._streams:
                 others = [draws.randrange(context // rows) for _ in range(rows - 2)]
                 yield self._step([(cached, 1) for cached in (context // 2, 0, *others)])
             new = 3 if bucket == 32 else 1  # one of the streams has drafts
@@ -181,6 +223,42 @@ class Probe(NamedTuple):
             scoring = Scoring(0, tokens[1:2], 2) if new > 1 else None
             spans.append(Span(Kind.FIRST, tokens, cached, pages, [draw], scoring))
         return spans
+
+
+def _one_layer_of_each_kind(loader: WeightLoader) -> list[int]:
+    weights, windows = loader.weights, loader.config.windows
+    tensors = defaultdict[int, set[object]](set)
+    for name, shape in weights.shapes.items():
+        if found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name):
+            tensors[int(found[1])].add((found[2], shape, weights.is_fp8(name)))
+    kinds = {(frozenset(each), windows and windows[index]): index for index, each in tensors.items()}
+    return sorted(kinds.values())
+
+
+def _noisy_pool(layout: KVLayout, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _noisy(allocate_pool(layout, pages, dtype, device))
+
+
+def _noisy(tensor: Tensor) -> Tensor:
+    noise = torch.Generator(tensor.device).manual_seed(0)
+    return tensor.copy_(torch.randn(tensor.shape, generator=noise, device=tensor.device))
+
+
+def _as_in_a_graph(batch: Batch) -> Batch:
+    return dataclasses.replace(batch, sizes=None)
+
+
+def _exercise_drafter(drafter: DraftRunner, target: Decoder, batch: Batch) -> None:
+    network, config = draft_network(drafter.model, drafter.pool), drafter.model.config
+    batch.tokens.clamp_(max=config.vocab_size - 1)
+    fed = tuple(map(_noisy, network.room(batch.outline.rows, network.takes)))
+    [states] = network.forward(batch, None, fed)
+    if batch.outline.chunks:
+        network.forward(_as_in_a_graph(batch), None, fed)
+    else:
+        draws = [[Draw(SAMPLINGS[row % 3], 0, row)] for row in range(len(states))]  # those that do not steer
+        choose(target.kernels, drafter.logits(states), draws)
+        whole_checksums(target, drafter.pool, [0], config.num_key_value_heads)
 
 
 def _history(sampling: Sampling, vocabulary: int) -> History:

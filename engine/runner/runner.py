@@ -14,7 +14,7 @@ from engine.runner.drafts import DraftRunner, Proposal
 from engine.runner.networks import Replays, States, decoder_network
 from engine.runner.passes import Passes, drawing_rows, indices
 from engine.sampling.sampler import Drawn, choose, costliest_draw, score
-from engine.scheduler.step import HANDOFF, VERIFY, Draw, Kind, Result, Scoring, Span
+from engine.scheduler.step import HANDOFF, VERIFY, Drafting, Draw, Kind, Result, Scoring, Span
 from kvtransfer import Buffer
 from kvtransfer.buffers import SharedBuffer
 
@@ -180,13 +180,22 @@ class Runner:
         parts = (slice(at, min(at + ROWS_AT_ONCE, len(tokens))) for at in range(0, len(tokens), ROWS_AT_ONCE))
         return [score(model.kernels, model.logits(hidden[part]), tokens[part], top) for part in parts]
 
-    def warm_up(self, tokens: int, sequences: int) -> None:
-        """Runs a step of that size, and then a decode step, before any request waits for a compiler.
+    def warm_up(self, tokens: int, sequences: int, drafts: int = 0) -> None:
+        """Runs the largest step of each kind, before any request waits for a compiler.
 
         It writes to the pool, so it must come before any page is in use.
         """
         each = max(2, tokens // sequences)
-        pages = array("i", [0] * -(-each // self._page_size))
+        pages = array("i", [0] * -(-(each + drafts) // self._page_size))
         draw = costliest_draw()
-        self.run([Span(Kind.HANDOFF, [0] * each, 0, pages, [draw])] * sequences)
-        self.run([Span(Kind.STREAM, [0], each - 1, pages, [draw])])
+        steps = [
+            (Span(HANDOFF, [0] * each, 0, pages, [draw]), sequences),
+            (Span(Kind.STREAM, [0], each - 1, pages, [draw]), 1),
+        ]
+        if drafts:
+            steps.append(
+                (Span(VERIFY, [0] * (1 + drafts), each - 1, pages, [draw] * (1 + drafts)), sequences)
+            )
+        for span, count in steps:
+            drafting = Drafting(span.start, span.end, span.tokens) if self.drafter else None
+            self.run([span._replace(drafting=drafting)] * count)

@@ -24,6 +24,7 @@ def test_every_part_of_the_benchmark_runs_at_a_tiny_size():
     assert {line.split()[0] for line in run.stdout.splitlines() if " ms " in line} == PARTS.keys()
     targets = {"85%": 3, "75%": 1, "1.5 x": 1, "under 3%": 3}
     assert {target: run.stdout.count(f"target {target}:") for target in targets} == targets
+    assert "verify 1 x 80, 8 rows" in run.stdout
     assert "after a handoff over shm" in run.stdout
 
 

@@ -4,8 +4,12 @@ import json
 import math
 from typing import NamedTuple
 
-from engine.models.checkpoint.tensors import is_projection, weight_shapes
+from tokenizers import Tokenizer, models
+
+from engine.models.checkpoint.tensors import EMBEDDING, is_projection, weight_shapes
 from engine.models.config import parse_config
+from engine.models.drafts.eagle3_config import eagle3_shapes, parse_eagle3
+from engine.models.drafts.nextn_config import JOINING, nextn_config, nextn_shapes
 from tests.fake_cuda.gpu import A100, B200, H100, L40S, Card
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, MIXTRAL_8X7B, QWEN2_7B, QWEN3_30B_A3B
 
@@ -49,6 +53,22 @@ DEEPSEEK_V2_LITE = DEEPSEEK_V3 | {
     "routed_scaling_factor": 1.0,
     "quantization_config": None,
 }
+# Its vocabulary has less padding than the larger model's.
+QWEN2_SMALL = QWEN2_7B | {
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+LLAMA_EAGLE3 = LLAMA | {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 0, 0]},
+}
 BLOCK_FP8 = {"quantization_config": DEEPSEEK_V3["quantization_config"]}
 ROW_FP8 = {"quantization_config": {"quant_method": "fbgemm_fp8"}}
 TENSORS_IN_A_FILE = 64
@@ -60,18 +80,27 @@ class Case(NamedTuple):
     config: dict
     settings: dict
     rank: int = 0
+    draft: dict | None = None  # the config of one that has its own files
+
+    @property
+    def algorithm(self):
+        return self.settings.get("speculative_algorithm", "ngram")
 
 
-def _on(cards, name, config, layers=2, rank=0, **settings):
+def _on(cards, name, config, layers=2, rank=0, drafter=None, draft=None, **settings):
+    if drafter:
+        name, settings = f"{name}-{drafter}", settings | {"speculative_algorithm": drafter}
     config = config | {"num_hidden_layers": layers}
-    return [Case(f"{name}-{card.name}", card, config, settings, rank) for card in cards]
+    return [Case(f"{name}-{card.name}", card, config, settings, rank, draft) for card in cards]
 
 
 # The first variant on each path is compiled, so the widest models, the likeliest to spill, come first.
 CASES = [
-    *_on([H100, B200], "deepseek-v3-tp8", DEEPSEEK, layers=3, tp=8),
+    *_on([H100], "deepseek-v3-tp8", DEEPSEEK, layers=3, tp=8, drafter="nextn"),
+    *_on([B200], "deepseek-v3-tp8", DEEPSEEK, tp=8),
     *_on([H100, A100], "deepseek-v2-lite", DEEPSEEK_V2_LITE),
-    *_on([H100, A100], "llama", LLAMA),
+    *_on([H100], "llama", LLAMA),
+    *_on([A100], "llama", LLAMA, drafter="eagle3", draft=LLAMA_EAGLE3),
     *_on([H100, L40S, B200], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
     *_on(
         [H100, L40S],
@@ -81,9 +110,9 @@ CASES = [
         kv_cache_dtype="fp8",
     ),
     *_on([H100], "deepseek-v3-deterministic-tp8", DEEPSEEK, tp=8, deterministic=True),
-    *_on([H100, B200], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8),
-    *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8"),
-    *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8"),
+    *_on([H100, B200], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8, drafter="off"),
+    *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8", drafter="standalone", draft=QWEN2_SMALL),
+    *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8", drafter="off"),
     *_on([H100], "qwen3-moe-deterministic-tp4", QWEN3_MOE, deterministic=True, tp=4, rank=3),
     *_on([H100], "mixtral-seeded", MIXTRAL_8X7B | {"max_position_embeddings": 32768}, load_format="dummy"),
     *_on([H100], "mistral-float16", MISTRAL_7B, dtype="float16"),
@@ -91,17 +120,45 @@ CASES = [
 ]
 
 
-def save_hollow(raw, folder):
-    """A checkpoint whose files are holes after their headers. It takes no space, and reads as zeros."""
-    config, tensors = parse_config(raw), []
-    for name, shape in weight_shapes(config).items():
+def save_models(case, folder):
+    """Returns the settings that name them."""
+    target = parse_config(case.config)
+    tensors = _stored(target, weight_shapes(target))
+    if case.algorithm == "nextn":
+        layer = nextn_config(target, target.num_hidden_layers)
+        tensors += _stored(layer, nextn_shapes(layer))
+    _save_hollow(case.config, tensors, folder)
+    if not case.draft:
+        return {"model": str(folder)}
+    (apart := folder / "draft").mkdir()
+    if case.algorithm == "eagle3":
+        config, form = parse_eagle3(case.draft, {}, target)
+        own = {name: shape for name, shape in eagle3_shapes(config, form).items() if name != EMBEDDING}
+        tensors = [*_stored(config, own), ("d2t", "I64", 8, [form.draft_vocab_size])]
+    else:
+        config = parse_config(case.draft)
+        tensors = _stored(config, weight_shapes(config))
+        for each in (folder, apart):
+            Tokenizer(models.BPE({"a": 0}, [])).save(str(each / "tokenizer.json"))
+    _save_hollow(case.draft, tensors, apart)
+    return {"model": str(folder), "speculative_draft_model_path": str(apart)}
+
+
+def _stored(config, shapes):
+    tensors = []
+    for name, shape in shapes.items():
         stored = config.stored_name(name)
-        if config.fp8 and is_projection(name):
+        if config.fp8 and is_projection(name) and name != JOINING:
             blocks = zip(shape, config.fp8.block or (1, shape[1]), strict=True)
             scales = [-(-size // block) for size, block in blocks]
             tensors += [(f"{stored}_scale", "F32", 4, scales), (stored, "F8_E4M3", 1, shape)]
         else:
             tensors.append((stored, "BF16", 2, shape))
+    return tensors
+
+
+def _save_hollow(raw, tensors, folder):
+    """A checkpoint whose files are holes after their headers. It takes no space, and reads as zeros."""
     homes = {}
     for first in range(0, len(tensors), TENSORS_IN_A_FILE):
         header, end, path = {}, 0, folder / f"{first}.safetensors"

@@ -3,7 +3,7 @@
 from array import array
 
 from common.messages import Job, Sampling
-from engine.scheduler.step import Draw, History, Kind, Scoring, Span
+from engine.scheduler.step import UNDRAFTED, Drafting, Draw, History, Kind, Scoring, Span
 
 PAGE_SIZE, CHUNK = 16, 8192
 GREEDY, TOP_P = Sampling(), Sampling(temperature=0.7, top_p=0.9)
@@ -28,6 +28,35 @@ def streams(lengths, samplings=(GREEDY,), top_scores=None):
 
 def prompt(new, cached=0, kind=Kind.HANDOFF):
     return span(kind, cached, new, [] if kind is Kind.CHUNK else [draw(TOP_P)])
+
+
+def verifying(length, counts, samplings=(GREEDY,), top_scores=None):
+    """Streams with so many drafts each."""
+    spans = streams([length] * len(counts), samplings, top_scores)
+    for at, count in enumerate(counts):
+        [first] = spans[at].draws
+        if count:
+            spans[at] = span(Kind.VERIFY, length, 1 + count, [first, *[first._replace(draft=7)] * count])
+    return spans
+
+
+def with_drafting(spans, algorithm):
+    """As the scheduler gives them to a worker that has a draft model. It makes all the drafts."""
+
+    def drafted(each):
+        count = len(each.tokens) - 1 if each.kind is Kind.VERIFY else 0
+        if algorithm in ("eagle3", "nextn"):
+            known = [7] * (0 if count else len(each.tokens) - bool(each.draws))
+            drafting = Drafting(each.start, each.end, known, count)
+        elif algorithm == "standalone" and count:
+            drafting = Drafting(each.start - 1, each.end - 1, [7, 7], count)
+        elif algorithm == "standalone" and each.kind is not Kind.STREAM:
+            drafting = Drafting(each.start, each.end, each.tokens)
+        else:
+            return each
+        return each._replace(tokens=[7, *[UNDRAFTED] * count] if count else each.tokens, drafting=drafting)
+
+    return spans and [drafted(each) for each in spans]
 
 
 def overlapped(spans):
@@ -82,4 +111,17 @@ STEPS = {
         ),
         [span(Kind.CHUNK, 0, 64, scoring=Scoring(3, [7] * 61, 5))],
     ),
+}
+# These follow the others, unless speculation is off.
+VERIFYING_STEPS = {
+    "verifying": alone(
+        verifying(32000, [7]),
+        verifying(2048, [1], [TOP_P], top_scores=5),
+        verifying(1000, [2, 0, 1], SAMPLINGS),
+        verifying(2000, [3] * 63 + [0], SAMPLINGS),
+        verifying(500, [2] * 256),
+    ),
+    "verifying with penalties": alone(verifying(500, [3, 0, 2], [PENALIZED, TOP_P])),
+    "verifying beside a prompt": alone([*verifying(1000, [2] * 20), prompt(100, kind=Kind.FIRST)]),
+    "verifying the most": alone(verifying(500, [7] * 256, [PENALIZED], top_scores=20)),
 }

@@ -8,6 +8,16 @@ from tests.fake_cuda.cases import CASES
 from tests.fake_cuda.gpu import Did, on_the_device, starved
 
 LAYERS = ("engine/models/layers/attention.py", "engine/models/layers/mlp.py")
+DRAFTER = "engine/runner/drafts.py"
+
+
+def replays_and_syncs(events):
+    """Without a draft model's replays."""
+    return [
+        each.did
+        for each in events
+        if each.did is Did.SYNC or (each.did is Did.REPLAY and not each.under(DRAFTER))
+    ]
 
 
 def test_placement_and_the_rules_of_capture(record):
@@ -36,9 +46,7 @@ def test_grids_fill_the_card(record):
     "step", ["one stream", "64 streams", "256 streams with top_p and scores", "penalized streams"]
 )
 def test_a_decode_step_queues_the_next_before_it_waits(record, step):
-    first, second = (
-        [each.did for each in run if each.did in (Did.REPLAY, Did.SYNC)] for run in record.steps[step]
-    )
+    first, second = map(replays_and_syncs, record.steps[step])
     assert (first, second) == ([Did.REPLAY, Did.REPLAY, Did.SYNC], [Did.SYNC])
 
 
@@ -50,7 +58,7 @@ def test_sampling_makes_few_launches_and_no_noise_on_the_host(record, step):
         assert 0 < sum(each.size for each in events if each.did is Did.UPLOAD) <= 256 * 128
 
 
-@pytest.mark.cases("deepseek-v3-tp8-h100")
+@pytest.mark.cases("deepseek-v3-tp8-nextn-h100")
 @pytest.mark.parametrize("step", ["one stream", "64 streams", "256 streams with top_p and scores"])
 def test_a_deepseek_layer_makes_at_most_20_launches(record, step):
     """From where one layer of experts begins its attention to where the next does, collectives included."""
@@ -69,14 +77,17 @@ def test_a_graph_can_sum_through_symmetric_memory(record):
 @pytest.mark.parametrize("step", ["short prompts", "mixed steps"])
 def test_short_steps_replay_a_graph(record, step):
     for events in record.steps[step]:
-        assert [each.did for each in events].count(Did.REPLAY) == 1
+        assert replays_and_syncs(events) == [Did.REPLAY, Did.SYNC]
         assert_none(each for each in events if each.under(*LAYERS))
 
 
 def test_a_step_waits_only_once(record):
     for step, runs in record.steps.items():
+        # Penalties are made on the host, so they wait for a model's drafts too.
+        steered = step in ("verifying with penalties", "verifying the most")
+        allowed = 2 if steered and record.case.algorithm != "ngram" else 1
         for events in runs:
-            assert len(syncs := [each for each in events if each.did is Did.SYNC]) == 1, (step, syncs)
+            assert len(syncs := [each for each in events if each.did is Did.SYNC]) == allowed, (step, syncs)
 
 
 def test_every_family_has_a_case():

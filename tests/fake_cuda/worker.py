@@ -9,19 +9,20 @@ from typing import NamedTuple
 import pytest
 
 from common.settings import WorkerSettings
+from engine.kernels.batch import STREAM_TOKENS
 from engine.kernels.matrix import Matrix
 from engine.kernels.tuning.store import TimeStore
 from engine.models.checkpoint import weights
 from engine.parallel.group import Meeting
-from engine.runner import runner as runners
+from engine.runner import pools
 from engine.runner.loading import load
 from engine.runner.probe import describe_setup
 from kvtransfer.device_buffer import device_memory
 from tests.fake_cuda import tuning
-from tests.fake_cuda.cases import Case, save_hollow
+from tests.fake_cuda.cases import Case, save_models
 from tests.fake_cuda.driver import fake_gpu
 from tests.fake_cuda.gpu import Did
-from tests.fake_cuda.steps import STEPS
+from tests.fake_cuda.steps import STEPS, VERIFYING_STEPS, with_drafting
 
 
 class Record(NamedTuple):
@@ -41,17 +42,18 @@ class Record(NamedTuple):
         return [event.variant for event in self.start + self.serving if event.did is Did.COMPILE]
 
 
-def serve(case, steps=STEPS):
+def serve(case, steps=None):
+    steps = steps or (STEPS if case.algorithm == "off" else STEPS | VERIFYING_STEPS)
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        save_hollow(case.config, Path(folder))
+        models = save_models(case, Path(folder))
         patch.setattr(weights, "_block_digest", lambda block: bytes(32))  # gigabytes of zeros
         patch.setattr(Matrix, "stacked", _from_its_ends)
         patch.setattr(gc, "freeze", gc.collect)
         patch.setenv("XDG_CACHE_HOME", folder)
         with fake_gpu(case.card) as gpu:
             tuning.stand_in(patch, gpu)
-            patch.setattr(runners, "device_memory", partial(_pool_memory, gpu))
-            return _serve(case, steps, gpu, folder)
+            patch.setattr(pools, "device_memory", partial(_pool_memory, gpu))
+            return _serve(case, steps, gpu, models)
 
 
 def _pool_memory(gpu, *args):
@@ -65,10 +67,10 @@ def _from_its_ends(count, make, stacked=Matrix.stacked):
     return stacked(count, lambda index: make(index) if index == count - 1 else first)
 
 
-def _serve(case, steps, gpu, folder):
+def _serve(case, steps, gpu, models):
     # The pool takes all that the worker thinks it can spare, so a step that needs more runs out of memory.
     settings = WorkerSettings(
-        model=folder,
+        **models,
         device="cuda",
         mem_fraction_static=0.99,
         dist_init_addr=("127.0.0.1", 1),
@@ -76,16 +78,21 @@ def _serve(case, steps, gpu, folder):
     )
     meeting = Meeting.of(settings, case.rank, "127.0.0.1", 1) if settings.tp > 1 else None
     loaded = load(settings, meeting)
+    assert loaded.speculation.algorithm == case.algorithm
     runner, gpu.faults = loaded.runner, gpu.faults | {f"dropped {each}" for each in loaded.dropped}
     start, choices = list(gpu.events), runner.model.kernels.choices
     page_bytes = runner.pool[0, :, 0].numel() * runner.pool.element_size()
 
     def run(spans, ahead):
         # Streams and prompts have a launch each, which reads at least the smaller share.
-        shares = (sum(len(span.pages) for span in spans if (len(span.tokens) > 1) == kind) for kind in (0, 1))
+        shares = (sum(len(span.pages) for span in spans if _is_prompt(span) == kind) for kind in (0, 1))
         first, gpu.context_bytes = len(gpu.events), page_bytes * min(filter(None, shares))
-        results = runner.run(spans, ahead)
-        assert [len(result.samples) for result in results] == [len(span.draws) for span in spans]
+        spans, ahead = (with_drafting(each, case.algorithm) for each in (spans, ahead))
+        if case.rank and runner.drafter:  # only the first rank draws drafts
+            runner.assist(spans)
+        else:
+            results = runner.run(spans, ahead)
+            assert [len(result.samples) for result in results] == [len(span.draws) for span in spans]
         return gpu.events[first:]
 
     stepped = {name: [run(*each) for each in runs] for name, runs in steps.items()}
@@ -93,6 +100,10 @@ def _serve(case, steps, gpu, folder):
     return Record(
         case, start, stepped, sorted(gpu.faults), untuned, _untried(choices.asked, runner.model.device)
     )
+
+
+def _is_prompt(span):
+    return len(span.tokens) > STREAM_TOKENS
 
 
 def _untried(asked, device):

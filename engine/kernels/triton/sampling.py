@@ -15,7 +15,7 @@ from engine.kernels import sampling
 from engine.kernels.memory import upload
 from engine.kernels.triton.checksum import STEP, mixed
 
-DRAWS_AT_ONCE = 256  # where they outnumber the rows of logits. It bounds the working memory
+DRAWS_AT_ONCE = 256  # it bounds the working memory
 FEWEST_BLOCKS = 256  # in a summary. Threads that summed fewer could round differently, and then part ways
 
 BLOCK = tl.constexpr(256)  # tokens
@@ -43,7 +43,7 @@ LARGEST, WEIGHT, SPEED, RAW_LARGEST, RAW_WEIGHT, LISTED, SUMMARY_ROWS = map(tl.c
 def sample(logits: Tensor, draws: layout.Draws) -> layout.Sampled:
     count, vocabulary = len(draws.records), logits.shape[1]
     words = upload(torch.frombuffer(draws.packed(), dtype=torch.int32), logits.device)
-    blocks, at_once = triton.cdiv(vocabulary, BLOCK.value), min(count, max(len(logits), DRAWS_AT_ONCE))
+    blocks, at_once = triton.cdiv(vocabulary, BLOCK.value), min(count, DRAWS_AT_ONCE)
     shape = {"VOCABULARY": vocabulary, "PADDED": max(FEWEST_BLOCKS, triton.next_power_of_2(blocks))}
     steered = logits.new_empty(at_once, vocabulary) if draws.tables else logits
     summaries = logits.new_empty(at_once, SUMMARY_ROWS.value, shape["PADDED"])

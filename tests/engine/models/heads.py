@@ -13,7 +13,7 @@ from engine.models.drafts.choice import choose_draft
 from engine.models.drafts.loading import DraftWeights
 from engine.parallel.group import ALONE
 from engine.runner.batches import batch_of
-from engine.runner.runner import allocate_pool
+from engine.runner.pools import allocate_pool
 from tests.support.models import oracle, span
 
 PAGES = [5, 2, 7, 1, 0, 3, 6, 4]

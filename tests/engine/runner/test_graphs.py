@@ -9,9 +9,18 @@ from engine.kernels.triton.kernel_set import TritonKernels
 from engine.runner.graphs import CudaRecorder, Graphs
 from engine.runner.networks import decoder_network
 from engine.runner.runner import Runner
+from engine.scheduler.step import Kind
 from tests.support import interpreter
 from tests.support.fp8 import save_fp8
-from tests.support.models import assert_greedy, in_chunks, make_runner, oracle_logits, save_model, span
+from tests.support.models import (
+    GREEDY,
+    assert_greedy,
+    in_chunks,
+    make_runner,
+    oracle_logits,
+    save_model,
+    span,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -27,16 +36,25 @@ def triton_on(device, deterministic=False):
     return TritonKernels(deterministic, interpreter.card_of(device))
 
 
-def with_graphs(eager, max_running, max_tokens):
-    """Returns a runner, and a list that grows with each replay."""
-    record, replays = CudaRecorder() if eager.pool.is_cuda else lambda launch: launch, []
+def counting_recorder(device):
+    """Returns it, and a list that grows with each replay."""
+    record, replays = CudaRecorder() if torch.device(device).type == "cuda" else lambda launch: launch, []
 
     def counted(launch):
         replay = record(launch)
         return lambda: replays.append(replay())
 
-    graphs = Graphs(decoder_network(eager.model, eager.pool), max_running, max_tokens, 16, counted)
+    return counted, replays
+
+
+def with_graphs(eager, max_running, max_tokens, drafts=0):
+    record, replays = counting_recorder(eager.pool.device)
+    graphs = Graphs(decoder_network(eager.model, eager.pool), max_running, max_tokens, 16, record, drafts)
     return Runner(eager.model, eager.pool, graphs), replays
+
+
+def verifying(tokens, start, end, pages):
+    return span(tokens, start, end, pages)._replace(kind=Kind.VERIFY, draws=[GREEDY] * (end - start))
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
@@ -67,6 +85,46 @@ def test_padded_steps_give_transformers_logits_and_touch_no_other_page(tiny, dev
     assert len(replays) == 6
     assert runner.pool[0].isnan().all()
     assert runner.pool[16:].isnan().all()
+
+
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+def test_padded_verifying_steps_give_transformers_logits_for_every_row(tmp_path, device):
+    folder = save_model(tmp_path, "mistral", num_hidden_layers=1, num_key_value_heads=1)
+    eager = make_runner(folder, triton_on(device), device=device)
+    runner, replays = with_graphs(eager, 3, 48, drafts=7)
+    texts, done = [list(range(first, first + 48)) for first in (0, 100, 200)], [14, 1, 30]
+    pages = [[3 * index + 1, 3 * index + 2, 3 * index + 3] for index in range(3)]
+    prefiller = Runner(make_runner(folder, "torch", device=device).model, eager.pool)
+    prefiller.forward([span(texts[index], 0, done[index], pages[index]) for index in range(3)])
+
+    # The padding is none, one row and two streams. The last step takes a graph of prompts.
+    for batch in ({0: 2}, {1: 1, 0: 2}, {2: 8, 0: 8, 1: 1}, {2: 3, 1: 9}):
+        step = [verifying(texts[at], done[at], done[at] + count, pages[at]) for at, count in batch.items()]
+        expected = []
+        for index, count in batch.items():
+            done[index] += count
+            expected.append(oracle_logits(folder, texts[index][: done[index]], count))
+        torch.testing.assert_close(runner.forward(step).logits.cpu(), torch.cat(expected), atol=1e-3, rtol=0)
+    assert len(replays) == 4
+    assert runner.pool[0].isnan().all()
+    assert runner.pool[10:].isnan().all()
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize(("max_running", "drafts"), [(1, 1), (1, 7), (5, 2), (40, 7), (128, 7)])
+def test_streams_with_any_drafts_fit_a_graph_without_prompts(tiny, max_running, drafts):
+    eager, rng = make_runner(tiny, "torch"), random.Random(0)
+    network = decoder_network(eager.model, eager.pool)
+    graphs = Graphs(network, max_running, 16, 16, lambda launch: launch, drafts)
+    drawn = (rng.choices(range(1, drafts + 2), k=rng.randint(1, max_running)) for _ in range(100))
+    for counts in ([1 + drafts] * max_running, [2] + [1] * (max_running - 1), *drawn):
+        batch = graphs.load([verifying([0] * count, 0, count, [0]) for count in counts])
+        dealt = batch.starts.diff().tolist()
+        assert not batch.outline.prompts
+        assert (dealt[: len(counts)], sum(dealt)) == (counts, batch.outline.rows)
+        assert 0 <= min(dealt) <= max(dealt) <= batch.outline.widest
+        assert batch.lengths.tolist() == counts + [0] * (len(dealt) - len(counts))
+        assert batch.outline.rows < 2 * sum(counts)
 
 
 @torch.inference_mode()
@@ -111,6 +169,18 @@ def test_the_deterministic_set_gives_the_same_bits_in_any_chunks_and_company(tmp
     assert torch.equal(
         whole, runner.forward([span([3], 0, 1, [9]), span(tokens, 23, 24, range(2))]).logits[1].cpu()
     )
+
+
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+def test_the_deterministic_set_gives_the_same_bits_decoded_or_verified(tmp_path, device):
+    folder = save_model(tmp_path, "mistral", num_hidden_layers=1, num_key_value_heads=1)
+    tokens, dtype = list(range(23)), torch.bfloat16 if device == "cuda" else torch.float16
+    eager = make_runner(folder, triton_on(device, deterministic=True), dtype, device)
+    runner, replays = with_graphs(eager, 2, 32, drafts=2)
+    decoded = in_chunks(runner, tokens, [20, 21, 22, 23], range(2))[1:]
+    verified = runner.forward([span([3], 0, 1, [9]), verifying(tokens, 20, 23, range(2))]).logits[1:]
+    assert torch.equal(decoded, verified.cpu())
+    assert len(replays) == 5
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)

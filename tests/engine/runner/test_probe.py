@@ -20,6 +20,7 @@ from engine.kernels.tuning.store import TimeStore
 from engine.kernels.tuning.tuner import Tuner
 from engine.runner.loading import load
 from kvbaton.cli import doctor
+from tests.support.drafts import save_eagle3
 from tests.support.models import edited_tensors, in_chunks, oracle_logits, save_model
 
 SETS = [f"cpu-{name}" for name in reversed(cpu.usable_instruction_sets())]
@@ -92,6 +93,34 @@ def test_the_fastest_right_candidate_is_kept_and_a_second_start_times_none(tiny,
     timed.clear()
     assert start(tiny)[0].choices.made == kernels.choices.made
     assert not timed
+
+
+@pytest.mark.parametrize("algorithm", ["standalone", "eagle3"])
+def test_a_draft_models_shapes_are_checked_too(tiny, tmp_path, monkeypatch, algorithm):
+    """The head reads a depth that the check's model lacks. What nothing writes to is NaN here."""
+
+    def silu_mul(self, x):
+        ways = {"c": C_SILU if x.shape[1] != 2 * 72 else last_row_wrong, "torch": TORCH_SILU}
+        TAKEN.append(self.choices.pick(f"silu {x.shape[1] // 2}", {name: name for name in ways}))
+        return ways[TAKEN[-1]](self, x)
+
+    if algorithm == "eagle3":
+        draft = save_eagle3(tmp_path, tiny, "speculators", layer={"intermediate_size": 72}, fc_norm=True)
+    else:
+        draft = save_model(tmp_path, "llama", intermediate_size=72)
+    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *args, **options: _poisoned(empty(*args, **options)))
+    settings = WorkerSettings(
+        model=str(tiny), device="cpu", kv_cache_tokens=512, speculative_draft_model_path=str(draft)
+    )
+    loaded = load(settings)
+    assert loaded.runner.model.kernels.choices.made == {"silu 200": "c", "silu 72": "torch"}
+    assert [each.split(":")[0] for each in loaded.dropped] == ["c, for silu 72"]
+
+
+def _poisoned(tensor):
+    return tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
 
 
 def test_a_stored_choice_is_checked_again(tiny, monkeypatch, timed):

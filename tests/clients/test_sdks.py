@@ -63,7 +63,7 @@ def redis():
 @pytest.fixture(scope="module")
 def fleet(talker, faults, redis):
     flags = "--model", talker, "--served-model-name", MODEL, "--max-model-len", CONTEXT, "--dtype", "float32"
-    flags += "--decode", 2, "--disaggregate", "always", "--speculative-algorithm", "off"
+    flags += "--decode", 2, "--disaggregate", "always"
     flags += "--api-key", KEY, "--cluster-secret", SECRET, "--response-store", redis.url
     with ForkedServer("up", *flags, prepare=[faults]) as up:
         yield keyed(up).ready()

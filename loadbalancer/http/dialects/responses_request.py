@@ -231,8 +231,10 @@ class ResponsesRequest(Options):
     def model_post_init(self, _: Any) -> None:
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include: message.output_text.logprobs")
-        if not all(isinstance(each, str) for each in self.metadata.values()):
-            raise ApiError(400, "metadata: each value should be a string", "metadata")
+        for key, value in self.metadata.items():
+            if len(key) > 64 or not isinstance(value, str) or len(value) > 512:
+                message = "metadata: give keys of up to 64 characters, and strings of up to 512"
+                raise ApiError(400, message, "metadata")
         self.max_tokens = self.max_output_tokens or self.max_tokens
 
     def constraints(self) -> list[Constraint]:
@@ -258,12 +260,12 @@ class ResponsesRequest(Options):
             raise ApiError(400, "input is empty. Send a string, or a list of items.", "input")
         callees: dict[str, Callee] = {}
         tools: dict[str, Tool] = {}
-        for callee, tool in self.declared(items):
+        for number, (callee, tool) in enumerate(self.declared(items)):
+            if number == MAX_TOOLS:
+                raise ApiError(400, f"tools: there are over {MAX_TOOLS} in all. Send fewer.", "tools")
             if callees.setdefault(tool.name, callee) != callee:
                 raise ApiError(400, f"tools: two are named {tool.name}. Rename one.", "tools")
             tools[tool.name] = tool
-        if len(tools) > MAX_TOOLS:
-            raise ApiError(400, f"tools: there are over {MAX_TOOLS} in all. Send fewer.", "tools")
         chat = Chat(messages, [*tools.values()], parallel_calls=self.parallel_tool_calls)
         chat = chat._replace(effort=self.reasoning.effort, variables=self.chat_template_kwargs)
         if isinstance(choice := self.tool_choice, str):

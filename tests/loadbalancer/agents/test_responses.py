@@ -135,6 +135,8 @@ def past_call(arguments):
         ({"input": [], "instructions": None}, "input", "empty"),
         (past_call('{"a": "\\ud800"}'), "input.0.arguments", "surrogate"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "its schema"),
+        ({"tools": [ASKED["tools"][2] | {"tools": ASKED["tools"][:1] * 300}] * 2}, "tools", "over 512"),
+        ({"metadata": {"a": "b" * 513}}, "metadata", "up to 512"),
         ({"background": True}, "background", "not supported"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"n": 2}, "n", "not supported"),

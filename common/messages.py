@@ -112,6 +112,7 @@ class WorkerInfo(Struct, frozen=True):
     kernel_choices: dict[str, str] = {}  # the candidate that it took for each decision
     kernels_dropped: list[str] = []  # each that failed its check, with the reason
     speculation: Speculation = Speculation()
+    model_impl: str = "native"  # or transformers
 
     @property
     def max_tokens(self) -> int:

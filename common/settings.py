@@ -18,12 +18,14 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 KVDtype = Literal["auto", "fp8"]
 Quantization = Literal["auto", "int8", "fp8"]
+ModelImpl = Literal["auto", "native", "transformers"]
 Algorithm = Literal["auto", "off", "ngram", "standalone", "eagle3", "nextn"]
 
 # With SGLang's and vLLM's names for each choice.
 _policy = OneOf(get_args(Policy), {"cache_aware": "cache-aware", "round_robin": "round-robin"})
 _kv_dtype = OneOf(get_args(KVDtype), {"fp8_e4m3": "fp8"})
 _algorithm = OneOf(get_args(Algorithm), {"none": "off", "mtp": "nextn", "draft_model": "standalone"})
+_model_impl = OneOf(get_args(ModelImpl), {"sglang": "native", "vllm": "native"})
 _tool_format = OneOf(
     ("auto", "hermes", "llama3", "mistral", "deepseek"),
     {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
@@ -67,6 +69,9 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     served_model_name: str | None = flag(None, "the name that clients use (default: --model as typed)")
     revision: str | None = flag(None, "a branch, tag or commit on the hub (default: main)")
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy makes seeded random weights")
+    model_impl: ModelImpl = flag(
+        "auto", "whose code runs the model; auto takes transformers' where we have none", _model_impl
+    )
     dtype: Dtype = flag("auto", "the type of the weights and the KV cache")
     quantization: Quantization = flag("auto", "8-bit weights; auto follows the checkpoint")
     activation_dtype: Literal["auto", "fp8", "model"] = flag(

@@ -86,6 +86,25 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("num_experts_per_tok is more than the experts that a token can choose from")
 
 
+class Attention(msgspec.Struct, frozen=True):
+    """What a layer of transformers' module asks of the kernels, beside its window."""
+
+    scale: float
+
+
+class Fallback(msgspec.Struct, frozen=True):
+    """A module of transformers runs the model, and `ModelConfig` has only the sizes of its attention."""
+
+    architecture: str
+    source: str  # a digest of config.json and of transformers' version, since both shape the KV
+    body: str  # the name of the part that makes the final hidden states
+    layers: tuple[Attention, ...]
+    products: tuple[tuple[int, int], ...]  # the shapes of the matrices that our kernels multiply
+    parameters: int
+    unchosen: int  # those of the experts that a token does not go to
+    changing_rope: str  # the type of a RoPE that cuts the context short, if any
+
+
 class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc]  # a frozen subclass is fine
     """The parts that the decoder is assembled from. Fields keep config.json's names where families agree."""
 
@@ -109,6 +128,7 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     quantization: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
     fp8_activations: bool = False  # whether the inputs of FP8 projections are rounded to FP8 too
     dtype: str = "float32"
+    fallback: Fallback | None = None
 
     def digest(self) -> str:
         """The dtype that a model was saved in is left out: the one that it runs in is what counts."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from common.telemetry.timeline import trace
 from engine.kernels.interface import Kernels
 from engine.kernels.memory import upload
-from engine.models.decoder import Decoder
+from engine.models.interface import Model
 from engine.parallel.shard import Shard
 
 MODULUS = 1 << 64
@@ -26,7 +26,7 @@ def own_part(kernels: Kernels[Any], pool: Tensor, pages: list[int], shard: Shard
     return sums
 
 
-def whole_checksums(model: Decoder, pool: Tensor, pages: list[int], kv_heads: int) -> Tensor:
+def whole_checksums(model: Model, pool: Tensor, pages: list[int], kv_heads: int) -> Tensor:
     """Summed over the model's ranks."""
     if not pages:
         return torch.empty(0, dtype=torch.int64)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.models.decoder import Decoder
 from engine.models.drafts.head import Head
+from engine.models.interface import Model
 from engine.runner.networks import Replays, draft_network
 from engine.runner.passes import Passes, drawing_rows, indices
 from engine.sampling.sampler import Drawn, choose
@@ -44,7 +45,7 @@ class DraftRunner(ABC):
 
     lag: int  # how far its KV's slots are behind their tokens
 
-    def __init__(self, model: Decoder | Head, target: Decoder, pool: Tensor, replays: Replays | None) -> None:
+    def __init__(self, model: Decoder | Head, target: Model, pool: Tensor, replays: Replays | None) -> None:
         self.model, self.pool, self._target = model, pool, target
         self.passes = Passes(draft_network(model, pool), target.group, replays)
 
@@ -131,7 +132,7 @@ class HeadRunner(DraftRunner):
 
 
 def draft_runner(
-    model: Decoder | Head, target: Decoder, pool: Tensor, replays: Replays | None = None
+    model: Decoder | Head, target: Model, pool: Tensor, replays: Replays | None = None
 ) -> DraftRunner:
     return (HeadRunner if isinstance(model, Head) else StandaloneRunner)(model, target, pool, replays)
 

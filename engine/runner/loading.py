@@ -28,13 +28,15 @@ from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8
 from engine.kernels.memory import total_memory
 from engine.models.checkpoint.download import download_model
+from engine.models.checkpoint.files import weight_files
 from engine.models.checkpoint.loader import WeightLoader
-from engine.models.checkpoint.weights import Checkpoint, SeededWeights
+from engine.models.checkpoint.weights import Checkpoint, SeededWeights, StoredWeights, Weights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.drafts.choice import choose_draft
 from engine.models.drafts.head import Head
 from engine.models.drafts.loading import DraftWeights
+from engine.models.interface import Model
 from engine.models.layers import kv_scales
 from engine.parallel.group import ALONE, Group, Meeting
 from engine.runner.drafts import draft_runner
@@ -104,7 +106,7 @@ def probe_of(
     kernels = choose_kernels(settings.kernels, device, dtype, torch.get_num_threads(), settings.deterministic)
     kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
     _check_fp8(kernels, device, weights=config.weight_format == "fp8", cache=kv_dtype == FP8)
-    weights = SeededWeights(config, device) if settings.load_format == "dummy" else Checkpoint(folder, config)
+    weights = _weights(settings, folder, config, device)
     loader = WeightLoader(config, weights, kernels, dtype, device, group)
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize).per_rank(settings.tp)
     scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
@@ -117,8 +119,24 @@ def probe_of(
     return Probe(settings, loader, layout, kv_dtype, scales, chunk_size, speculation, draft)
 
 
+def _weights(settings: WorkerSettings, folder: Path, config: ModelConfig, device: torch.device) -> Weights:
+    if settings.load_format == "dummy":
+        return SeededWeights(config, device)
+    if config.fallback:  # transformers reads the tensors, and we need only the files' digest
+        return StoredWeights(weight_files(folder), config, {}, {})
+    return Checkpoint(folder, config)
+
+
+def _model(probe: Probe, folder: Path) -> Model:
+    if not probe.loader.config.fallback:
+        return Decoder(probe.loader, probe.scales)
+    from engine.runner.fallback import load_fallback  # it imports transformers
+
+    return load_fallback(probe.loader, folder, dummy=probe.settings.load_format == "dummy")
+
+
 def _load(probe: Probe, folder: Path) -> Loaded:
-    settings, loader, _, kv_dtype, scales, chunk, speculation, draft = probe
+    settings, loader, _, kv_dtype, _, chunk, speculation, draft = probe
     config, device, context = loader.config, loader.device, _context(settings, loader.config)
     kinds = [(config, kv_dtype), *([(draft.loader.config, loader.dtype)] if draft else [])]
     groups = [KVLayout.of(each, settings.page_size, dtype.itemsize) for each, dtype in kinds]
@@ -134,7 +152,7 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     kernels, group, _, dropped = probe.prove()
     loader = dataclasses.replace(loader, kernels=kernels, group=group)
     log.info("loading %s of weights", size(memory.weights))
-    model = Decoder(loader, scales)
+    model = _model(probe._replace(loader=loader), folder)
     draft_model = draft.load(model) if draft else None
     typed = [(layout, dtype) for layout, (_, dtype) in zip(ours, kinds, strict=True)]
     memory = memory._replace(free=_warm_up(model, draft_model, typed, probe))
@@ -149,10 +167,12 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     shared = settings.transfer_backend in ("auto", "shm") and not settings.require_rdma
     buffer, pools = allocate_pools(typed, pages, device, shared=shared)
     replays_of, drafter = _replayer(kernels, probe, longest), None
-    replays = replays_of(decoder_network(model, pools[0], draft_model))
+    # No graph or tape could follow the Python of transformers' modules.
+    replays = None if config.fallback else replays_of(decoder_network(model, pools[0], draft_model))
     if draft_model:
         drafter = draft_runner(draft_model, model, pools[1], replays_of(draft_network(draft_model, pools[1])))
-    if isinstance(kernels, CpuKernels):
+    torch_multiplies = config.fallback and config.fallback.unchosen  # the experts of transformers' modules
+    if isinstance(kernels, CpuKernels) and not torch_multiplies:
         torch.set_num_threads(1)  # it has little left to do, and its threads would spin on the kernels' cores
 
     fingerprint = Fingerprint(_kv_fingerprint(probe._replace(loader=loader), groups[0]), text.fingerprint())
@@ -203,7 +223,7 @@ def _kv_fingerprint(probe: Probe, layout: KVLayout) -> KVFingerprint:
 
 
 def _warm_up(
-    model: Decoder, draft: Decoder | Head | None, groups: list[CacheGroup], probe: Probe
+    model: Model, draft: Decoder | Head | None, groups: list[CacheGroup], probe: Probe
 ) -> int | None:
     """Returns the memory that a GPU has free while torch holds on to all that the largest step needs."""
     _, pools = allocate_pools(groups, 1, model.device, shared=False)

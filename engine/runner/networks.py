@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.kernels.batch import Batch
 from engine.models.decoder import Decoder
 from engine.models.drafts.head import Head
+from engine.models.interface import Model
 from engine.scheduler.step import Span
 
 States = tuple[Tensor, ...]  # each has a row for each token
@@ -36,7 +37,7 @@ class Replays(Protocol):
         """The batch that was loaded last. The results may have padding, and last until any next replay."""
 
 
-def decoder_network(model: Decoder, pool: Tensor, draft: Decoder | Head | None = None) -> Network:
+def decoder_network(model: Model, pool: Tensor, draft: Decoder | Head | None = None) -> Network:
     """Gives the final hidden states, and then, if the draft model is a head, those that it takes."""
     if not isinstance(draft, Head):
         widths = (model.config.hidden_size,)

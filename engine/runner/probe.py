@@ -32,6 +32,7 @@ from engine.models.checkpoint.loader import WeightLoader
 from engine.models.decoder import Decoder
 from engine.models.drafts.head import Head
 from engine.models.drafts.loading import DraftWeights
+from engine.models.interface import Model
 from engine.models.layers.kv_scales import KVScales
 from engine.parallel import symmetric
 from engine.parallel.group import Group, Rehearsal
@@ -140,7 +141,7 @@ class Probe(NamedTuple):
         tuner = Tuner(self._kernels(name), device, self._store(name))
         config = msgspec.structs.replace(self.loader.config, vocab_size=self._vocabulary)
         loader = dataclasses.replace(self.loader, config=config, kernels=cast(Kernels[Any], tuner))
-        model, steps = Abridged(loader, self.scales, layers), list(self._steps())
+        model, steps = self._abridged(loader, layers), list(self._steps())
         pages = 1 + max(page for step in steps for span in step for page in span.pages)
         layout = msgspec.structs.replace(self.layout, layers=len(layers))
         pool = _noisy_pool(layout, pages, self.kv_dtype, device)
@@ -162,7 +163,14 @@ class Probe(NamedTuple):
 
         return tuner.tune(exercise, loader.group.gather_objects)
 
-    def _drafter(self, target: Decoder, pages: int) -> DraftRunner | None:
+    def _abridged(self, loader: WeightLoader, layers: list[int]) -> Model:
+        if not loader.config.fallback:
+            return Abridged(loader, self.scales, layers)
+        from engine.models.fallback.model import StandIn  # it imports transformers
+
+        return StandIn(loader, layers)
+
+    def _drafter(self, target: Model, pages: int) -> DraftRunner | None:
         """None too where only a part of the vocabulary is taken. A faulty draft would cost only time."""
         if not self.draft or self._vocabulary < self.loader.config.vocab_size:
             return None
@@ -227,6 +235,9 @@ class Probe(NamedTuple):
 
 def _one_layer_of_each_kind(loader: WeightLoader) -> list[int]:
     weights, windows = loader.weights, loader.config.windows
+    if fallback := loader.config.fallback:
+        calls = zip(fallback.layers, windows, strict=True)
+        return sorted({call: index for index, call in enumerate(calls)}.values())
     tensors = defaultdict[int, set[object]](set)
     for name, shape in weights.shapes.items():
         if found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name):
@@ -248,7 +259,7 @@ def _as_in_a_graph(batch: Batch) -> Batch:
     return dataclasses.replace(batch, sizes=None)
 
 
-def _exercise_drafter(drafter: DraftRunner, target: Decoder, batch: Batch) -> None:
+def _exercise_drafter(drafter: DraftRunner, target: Model, batch: Batch) -> None:
     network, config = draft_network(drafter.model, drafter.pool), drafter.model.config
     batch.tokens.clamp_(max=config.vocab_size - 1)
     fed = tuple(map(_noisy, network.room(batch.outline.rows, network.takes)))

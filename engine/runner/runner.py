@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.models.decoder import Decoder
+from engine.models.interface import Model
 from engine.runner.checksums import MODULUS, whole_checksums
 from engine.runner.drafts import DraftRunner, Proposal
 from engine.runner.networks import Replays, States, decoder_network
@@ -33,7 +33,7 @@ class Forward(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, pool: Tensor, replays: Replays | None = None, buffer: Buffer | None = None,
+        self, model: Model, pool: Tensor, replays: Replays | None = None, buffer: Buffer | None = None,
         drafter: DraftRunner | None = None,
     ) -> None:  # fmt: skip
         self.model, self.pool, self.drafter = model, pool, drafter

@@ -144,4 +144,5 @@ class Leader:
             kernel_choices=runner.model.kernels.choices.made,
             kernels_dropped=loaded.dropped,
             speculation=loaded.speculation,
+            model_impl="transformers" if runner.model.config.fallback else "native",
         )

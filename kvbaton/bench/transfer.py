@@ -13,7 +13,7 @@ from common.errors import UserError
 from common.flags import Given
 from common.host import network
 from engine.cache.layout import KVLayout
-from engine.models.config import read_config
+from engine.models.survey.choice import describe_model
 from engine.worker.transports import explained
 from kvbaton.bench import transfer_report
 from kvbaton.bench.flags import TransferSettings
@@ -74,7 +74,7 @@ def _cases(settings: TransferSettings, given: Given) -> list[Case]:
     if settings.model:
         if "page_bytes" in given or "total_bytes" in given:
             raise UserError("--model sets the sizes. Leave out --page-bytes and --total-bytes.")
-        config = read_config(hub.download(settings.model, settings.revision, hub.CONFIG_FILES))
+        config = describe_model(hub.download(settings.model, settings.revision, hub.CONFIG_FILES))
         dtype = config.dtype if settings.dtype == "auto" else settings.dtype
         page_bytes = KVLayout.of(config, settings.page_size, 4 if dtype == "float32" else 2).page_bytes
         sizes = [(page_bytes, -(-tokens // settings.page_size)) for tokens in settings.prompt_tokens]

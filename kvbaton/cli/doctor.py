@@ -151,10 +151,14 @@ def kernels(given: Given) -> Iterator[Finding]:
         with loading.explained_shortage():
             device = loading.take_device(msgspec.structs.replace(settings, tp=1), 0)
             group = Rehearsal(Shard(0, settings.tp), device)
-            proof = loading.probe_of(settings, *download_model(settings), device, group).prove()
+            folder, config = download_model(settings)
+            proof = loading.probe_of(settings, folder, config, device, group).prove()
     except UserError as error:
         yield Problem("kernels", f"cannot be checked for {settings.model}", str(error))
         return
+    if config.fallback:
+        note = "That is slower than a native family. A worker checks its logits once it has the weights."
+        yield Finding("model", f"{config.fallback.architecture} runs through transformers", note)
     yield Finding("kernels", f"{describe_setup(proof.kernels.name, device)}, for {settings.model}")
     for decision in proof.kernels.choices.made:
         times = proof.findings.times[decision]

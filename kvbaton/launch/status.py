@@ -85,6 +85,8 @@ def _render(cluster: dict[str, Any]) -> Group:
         table.add_row(*cells, decimal(worker["kv_bytes_sent"]), decimal(worker["kv_bytes_received"]))
     models = sorted({f"{worker['model']} ({worker['dtype']} on {worker['device']})" for worker in workers})
     notes = [f"{worker['id']} {worker['unpaired']}" for worker in workers if worker["unpaired"]]
+    slower = (worker["id"] for worker in workers if worker.get("model_impl") == "transformers")
+    notes += [f"{name} runs the model through transformers, which is the slower path" for name in slower]
     quarantined = ((worker["id"], worker["pages"]["quarantined"]) for worker in workers)
     notes += [f"{name} has {pages} pages in quarantine" for name, pages in quarantined if pages]
     notes += [f"{each['id']} is becoming a {each['becoming']} worker" for each in workers if each["becoming"]]

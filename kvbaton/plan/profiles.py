@@ -14,7 +14,7 @@ from common.settings import WorkerSettings
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import DEFAULT_FRACTION
 from engine.models.checkpoint.tensors import weight_shapes
-from engine.models.config import read_config
+from engine.models.survey.choice import describe_model
 from kvbaton.plan.flags import Gpu
 
 MAX_PROFILE_BYTES = 1 << 20
@@ -57,17 +57,20 @@ def read_profile(path: Path) -> Profile:
 
 
 def model_sizes(model: str, revision: str | None) -> Sizes:
-    config = read_config(hub.download(model, revision, hub.CONFIG_FILES))
+    config = describe_model(hub.download(model, revision, hub.CONFIG_FILES))
     counts = {name: math.prod(shape) for name, shape in weight_shapes(config).items()}
     routed = sum(count for name, count in counts.items() if ".experts." in name)
     experts, layout = config.experts, KVLayout.of(config, 1, ITEM_BYTES)
-    return Sizes(
+    sizes = Sizes(
         sum(counts.values()),
         layout.page_bytes,
         4 * config.num_hidden_layers * config.num_attention_heads * layout.head_dim,
         config.max_position_embeddings,
         routed - routed * experts.num_experts_per_tok // experts.num_experts if experts else 0,
     )
+    if fallback := config.fallback:
+        return sizes._replace(parameters=fallback.parameters, unchosen=fallback.unchosen)
+    return sizes
 
 
 def estimate(model: str, sizes: Sizes, card: str, gpu: Gpu, tp: int, link_gb_per_s: float) -> Profile:

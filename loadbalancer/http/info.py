@@ -171,6 +171,7 @@ def _worker_row(frontend: Frontend, worker: Worker) -> Json:
         "dtype": info.fingerprint.kv.dtype,
         "transport": ",".join(sorted(set(paths.values())) or info.paths),
         "paths": paths,
+        "model_impl": info.model_impl,
         "kernels": info.kernels,
         "kernel_choices": info.kernel_choices,
         "kernels_dropped": info.kernels_dropped,

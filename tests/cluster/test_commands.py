@@ -21,7 +21,7 @@ from tests.support.processes import KVBATON, Server, alive, eventually, free_por
         ("up --port 0 --model {empty}/absent", "neither a folder nor on the hub"),
         ("up --port 0 --model example/absent", "downloading it failed"),
         ("up --port 0 --model {empty}", "has no config.json"),
-        ("up --port 0 --model {gpt2}", "GPT2LMHeadModel is not supported"),
+        ("up --port 0 --model {gpt2}", "GPT2LMHeadModel is not supported natively"),
         ("up --model {tiny} --port {taken}", "is taken"),
         ("up --port 0 --model {tiny} --kv-cache-tokens 2000000000", "Lower --kv-cache-tokens"),
         ("up --port 0 --model {tiny} --prefill 0 --disaggregate always", "Raise --prefill"),

@@ -14,6 +14,8 @@ MODULES = [
     "decode.role",
     "engine.worker.leader",
     "engine.worker.follower",
+    "engine.models.survey.describe",
+    "engine.runner.fallback",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.gpt2.tokenization_gpt2",
     # Libraries import these on first use.

@@ -5,12 +5,14 @@ from pathlib import Path
 from common import hub
 from common.settings import WorkerSettings
 from engine.models.checkpoint.sharding import check_size
-from engine.models.config import ModelConfig, read_config
+from engine.models.config import ModelConfig
+from engine.models.survey.choice import check_flags, describe_model
 
 
 def download_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
     folder = hub.download(settings.model, settings.revision, hub.SMALL_FILES)
-    config = read_config(folder)
+    config = describe_model(folder, settings.model_impl)
+    check_flags(settings, config)
     check_size(config, settings.tp)
     return folder, config.with_quantization(settings.quantization)
 

@@ -103,6 +103,11 @@ class WeightLoader:
 
     def weight_bytes(self) -> int:
         """What this rank's weights will take, to within a few parts in a hundred."""
+        if fallback := self.config.fallback:
+            # On a CPU, packing a tied head makes a second copy of it.
+            twice = self.config.tie_word_embeddings and self.device.type == "cpu"
+            head = self.config.vocab_size * self.config.hidden_size
+            return (fallback.parameters + twice * head) * self.dtype.itemsize
         total = 0.0
         for name, shape in self.weights.shapes.items():
             ours = zip(shape, self._part(name), strict=False)

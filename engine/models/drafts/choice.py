@@ -68,6 +68,11 @@ def _from_files(settings: WorkerSettings, path: str, target_folder: Path, target
     assert choice.config
     if choice.algorithm == "standalone":
         check_standalone(folder, choice.config, target_folder, target)
+    elif target.fallback:
+        raise UserError(
+            f"{target.fallback.architecture} runs through transformers, where {KINDS[choice.algorithm]} is "
+            f"not supported. Give {FLAG} a standalone model, or leave it out."
+        )
     else:
         check_head(folder, choice.config, choice.eagle3, target)
     check_size(choice.config, settings.tp, "the draft model")

@@ -14,6 +14,7 @@ from engine.models.drafts.eagle3 import Eagle3
 from engine.models.drafts.head import Head
 from engine.models.drafts.head_weights import eagle3_weights, nextn_weights
 from engine.models.drafts.nextn import NextN
+from engine.models.interface import Model
 
 
 class DraftWeights:
@@ -51,10 +52,13 @@ class DraftWeights:
             parts += [target.config.digest(), target.weights.digest(target.group), self._kv_dtype]
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
-    def load(self, target: Decoder) -> Decoder | Head:
+    def load(self, target: Model) -> Decoder | Head:
         loader = dataclasses.replace(
             self.loader, kernels=target.kernels, group=target.group, dtype=target.dtype, device=target.device
         )
+        if self._choice.algorithm == "standalone":
+            return Decoder(loader)
+        assert isinstance(target, Decoder)
         if self._choice.eagle3:
             return Eagle3(loader, target, self._choice.eagle3, self._tokens)
-        return NextN(loader, target) if self._choice.algorithm == "nextn" else Decoder(loader)
+        return NextN(loader, target)

@@ -59,6 +59,12 @@ def known_families() -> dict[str, type[Family]]:
     return {each.__name__: each for each in members if "model_types" in vars(each)}
 
 
+class UnknownArchitecture(ValueError):
+    def __init__(self, found: str) -> None:
+        super().__init__(f"architecture {found} is not supported; these are: {', '.join(known_families())}")
+        self.found = found
+
+
 def families_of(raw: Json) -> list[type[Family]]:
     """vLLM and SGLang go by architectures and transformers by model_type, so a file may name two."""
     known, model_type = known_families(), raw.get("model_type")
@@ -67,7 +73,7 @@ def families_of(raw: Json) -> list[type[Family]]:
     by_type = [family for family in known.values() if model_type in family.model_types]
     if not (by_name if named else by_type):
         found = ", ".join(named) or model_type or "(none given)"
-        raise ValueError(f"architecture {found} is not supported; these are: {', '.join(known)}")
+        raise UnknownArchitecture(found)
     if model_type and not by_type:
         types = ", ".join(name for family in known.values() for name in family.model_types)
         raise ValueError(f"model_type {model_type!r} is not supported; these are: {types}")

@@ -1,0 +1,1 @@
+"""Runs a module of transformers over our KV pool, for an architecture that the decoder lacks."""

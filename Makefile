@@ -19,7 +19,7 @@ BENCHMARKS := $(addprefix bench-,kernels quality idle relay routing planner tran
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench bench-gpu run install test test-combinations test-gpu test-fake-cuda test-rdma test-clients simulate lint docs $(BENCHMARKS)
-.PHONY: bench-speculation wheelhouse unpack-wheels
+.PHONY: bench-speculation test-speculators wheelhouse unpack-wheels
 
 run: install
 	exec $(BIN)/kvbaton up $(ARGS)
@@ -61,6 +61,9 @@ test-rdma: $(VENV)/.tools
 test-clients: $(VENV)/.tools $(VENV)/clients/.installed
 	CLIENTS=$(VENV)/clients/bin $(BIN)/python -m pytest -m clients tests/clients $(ARGS)
 
+test-speculators: $(VENV)/.tools $(VENV)/speculators/.installed
+	PYTHONPATH=$(VENV)/speculators $(BIN)/python -m pytest -m speculators tests/engine/models/test_speculators.py $(ARGS)
+
 simulate: install
 	$(BIN)/python -m tests.simulator $(ARGS)
 
@@ -94,6 +97,11 @@ $(VENV)/.installed $(VENV)/.tools: pyproject.toml setup.py constraints.txt $(wil
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
 	$(PIP_INSTALL) --editable '.[$(EXTRAS)$(TOOLS)]'
 	touch $(VENV)/.installed $@
+
+# Its requirements would replace our transformers, and its models need no others.
+$(VENV)/speculators/.installed: Makefile | $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) speculators==0.9.0 loguru==0.7.3
+	touch $@
 
 $(VENV)/clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(@D)

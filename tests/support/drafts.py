@@ -133,12 +133,19 @@ class PlainNextN(nn.Module):
         return target_folder
 
 
+def residuals_of(model, tokens):
+    """A transformers model's residual after each number of layers. It would report the last one normed."""
+    last = []
+    with model.model.norm.register_forward_pre_hook(lambda _, inputs: last.extend(inputs)):
+        return [*model.model(tokens, output_hidden_states=True, use_cache=False).hidden_states[:-1], *last]
+
+
 def seeded_eagle3(target_folder, seed=0, taps=None, reduced=True, **options):
     target = AutoConfig.from_pretrained(target_folder)
     torch.manual_seed(seed)
     count, depth = target.vocab_size, target.num_hidden_layers
     drafted = torch.randperm(count)[: count * 2 // 5 if reduced else count].sort().values
-    return _randomized(PlainEagle3(target, taps or (0, depth // 2, depth), drafted, **options))
+    return randomized(PlainEagle3(target, taps or (0, depth // 2, depth), drafted, **options))
 
 
 def save_eagle3(folder, target_folder, layout="sglang", **options):
@@ -150,10 +157,10 @@ def save_eagle3(folder, target_folder, layout="sglang", **options):
 def add_nextn(target_folder, seed=1):
     """Adds a seeded layer to a deepseek_v3 model that is saved in one file."""
     torch.manual_seed(seed)
-    return _randomized(PlainNextN(target_folder)).save(target_folder)
+    return randomized(PlainNextN(target_folder)).save(target_folder)
 
 
-def _randomized(head):
+def randomized(head):
     for tensor in head.state_dict().values():
         if tensor.dim() == 1 and tensor.is_floating_point():  # constants would hide a mix-up
             tensor += torch.randn_like(tensor) * 0.2

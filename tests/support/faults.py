@@ -1,12 +1,14 @@
 """Patches for forked servers to `prepare` with, and a test's handle on them while the servers run."""
 
 import contextlib
+import json
 import time
 from concurrent.futures import Future
 from functools import partial
 
 SLOW_STEP_S = 0.05
 AHEAD = "a step ahead"
+DRAFTED = "drafted: "
 
 
 class Faults:
@@ -90,3 +92,20 @@ def run_ahead():
         return real(self, spans, ahead)
 
     Runner.run, Runner.runs_ahead = run, True
+
+
+def show_drafts():
+    """For a lone stream, each step prints DRAFTED, its newest token's place, its drafts and their logits."""
+    from engine.runner import drafts
+
+    def choose(kernels, logits, draws, real=drafts.choose):
+        seen.append(logits[0].tolist())
+        return real(kernels, logits, draws)
+
+    def propose(self, spans, real=drafts.DraftRunner.propose):
+        seen.clear()
+        if proposal := real(self, spans):
+            print(DRAFTED + json.dumps([spans[0].start, proposal.on_host()[0], seen]), flush=True)
+        return proposal
+
+    seen, drafts.choose, drafts.DraftRunner.propose = [], choose, propose

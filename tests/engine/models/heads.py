@@ -1,5 +1,7 @@
 """Runs a head as a worker does, and what it is compared with."""
 
+import random
+
 import torch
 
 from common.settings import WorkerSettings
@@ -14,9 +16,15 @@ from engine.models.drafts.loading import DraftWeights
 from engine.parallel.group import ALONE
 from engine.runner.batches import batch_of
 from engine.runner.pools import allocate_pool
+from tests.support.drafts import residuals_of
 from tests.support.models import oracle, span
 
 PAGES = [5, 2, 7, 1, 0, 3, 6, 4]
+TOKENS = random.Random(0).choices(range(500), k=40)
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
 
 
 def settings_of(target, draft=None, **flags):
@@ -79,13 +87,6 @@ def chained(step, tokens, states, passes=3):
         following, logits = step(torch.tensor([tokens[1 : states.shape[1] + 1]]), states)
         states = torch.cat([states, following[:, -1:]], 1)
     return logits[0]
-
-
-def residuals_of(model, tokens):
-    """A transformers model's residual after each number of layers. It would report the last one normed."""
-    last = []
-    with model.model.norm.register_forward_pre_hook(lambda _, inputs: last.extend(inputs)):
-        return [*model.model(tokens, output_hidden_states=True, use_cache=False).hidden_states[:-1], *last]
 
 
 def over_the_vocabulary(logits, head, vocabulary):

@@ -1,17 +1,17 @@
 """The heads' arithmetic, against transformers."""
 
-import random
+import subprocess
+import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from tests.engine.models.heads import Drafting, chained, plain_eagle3_logits
+from tests.engine.models.heads import TOKENS, Drafting, assert_close, chained, plain_eagle3_logits
 from tests.support.drafts import add_nextn, save_eagle3, seeded_eagle3
 from tests.support.models import save_model
 
-TOKENS = random.Random(0).choices(range(500), k=40)
 WINDOW = {"layer_types": ["sliding_attention"], "sliding_window": 9}
 EAGLES = {
     "sglang": ("sglang", {"taps": (1, 3, 7)}),
@@ -32,10 +32,6 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
     return add_nextn(save_model(tmp_path_factory.mktemp("deepseek"), "deepseek_v3"))
-
-
-def assert_close(ours, expected):
-    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("variant", EAGLES)
@@ -64,3 +60,33 @@ def mtp_logits(folder):
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
 def test_nextn_gives_the_logits_of_transformers_mtp_model(deepseek, kernels):
     assert_close(Drafting(deepseek, kernels=kernels).chained(TOKENS), mtp_logits(deepseek))
+
+
+RANKS = """
+import os, socket, sys, torch
+from engine.parallel.group import Meeting
+from engine.parallel.shard import Shard
+from tests.engine.models.heads import TOKENS, Drafting
+
+listener = socket.create_server(("127.0.0.1", 0))
+port, rank = listener.getsockname()[1], int(not os.fork())
+meeting = Meeting(Shard(rank, 2), "127.0.0.1", "127.0.0.1", port, None if rank else listener)
+group, (folder, *paths) = meeting.attend(torch.device("cpu")), sys.argv[1:]
+heads = [Drafting(target, head or None, group=group) for target, head in zip(paths[::2], paths[1::2])]
+torch.save([(each.chained(TOKENS), each.weights.digest()) for each in heads], f"{folder}/{rank}")
+if rank == 0:
+    os.wait()
+os._exit(0)
+"""
+
+
+def test_two_ranks_give_the_logits_and_the_digest_of_one(llama, deepseek, tmp_path):
+    heads = [save_eagle3(tmp_path / name, llama, layout, **form) for name, (layout, form) in EAGLES.items()]
+    cases = [(deepseek, ""), *((llama, head) for head in heads)]
+    paths = [each for case in cases for each in case]
+    subprocess.run([sys.executable, "-c", RANKS, tmp_path, *paths], check=True, timeout=200)
+    for (target, head), *ranks in zip(cases, *(torch.load(tmp_path / rank) for rank in "01"), strict=True):
+        alone = Drafting(target, head or None)
+        for logits, digest in ranks:
+            assert_close(logits, alone.chained(TOKENS))
+            assert digest == alone.weights.digest()

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from common.cache_groups import CacheGroups
 from common.costs import Costs
 from common.fingerprint import Fingerprint
 
@@ -99,7 +100,7 @@ class WorkerInfo(Struct, frozen=True):
     fingerprint: Fingerprint
     vocab_size: int
     max_model_len: int
-    pool_tokens: int
+    pool_tokens: int  # in every cache group at once
     kv_bytes_per_token: int
     chunk_size: int
     max_running: int
@@ -113,11 +114,13 @@ class WorkerInfo(Struct, frozen=True):
     kernels_dropped: list[str] = []  # each that failed its check, with the reason
     speculation: Speculation = Speculation()
     model_impl: str = "native"  # or transformers
+    groups: CacheGroups = CacheGroups()
 
     @property
     def max_tokens(self) -> int:
         """The longest sequence that this worker can hold."""
-        return min(self.max_model_len, self.pool_tokens)
+        page_size = self.fingerprint.kv.page_size
+        return min(self.max_model_len, self.groups.longest(self.pool_tokens, self.chunk_size, page_size))
 
 
 class PageCounts(Struct):
@@ -162,6 +165,7 @@ class PrefixFetch(Struct, frozen=True, array_like=True):
 
     source: Peer
     patience: Annotated[float, Meta(ge=0, le=60)]  # seconds, after which computing is quicker than waiting
+    tokens: Natural = 1 << 30  # that it is known to have. Only a window's pages depend on it
 
 
 class Prefill(Struct, tag=True, frozen=True, array_like=True):

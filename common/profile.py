@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from common.cache_groups import CacheGroups
 from common.costs import Costs
 
 PROFILE_VERSION = 1
@@ -20,7 +21,7 @@ class WorkerProfile(Struct, frozen=True, forbid_unknown_fields=True):
     costs: Costs
 
 
-class Profile(Struct, frozen=True, forbid_unknown_fields=True):
+class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     version: int
     model: str
     hardware: str
@@ -29,3 +30,4 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     kv_bytes_per_token: Count
     prefill: WorkerProfile
     decode: WorkerProfile
+    groups: CacheGroups = CacheGroups()

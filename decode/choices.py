@@ -17,13 +17,14 @@ def fork(life: Lifecycle, parent: Sequence, sampled: list[int]) -> None:
     ]
     children = [each for each in children if roster.sequences.get(each.key, parent) is parent]
     running = children[: roster.info.max_running - len(roster.running) - len(roster.pulling) + 1]
-    pages = parent.pages[: roster.pages_for(parent.computed)]
-    roster.pool.share(pages.tolist(), len(running))
-    # A child's first step copies the partial page, so nobody writes to it.
-    partial = pages.pop() if len(pages) > parent.named else None
+    tables, full, end = (parent.pages, *parent.windows), parent.named, roster.pages_for(parent.computed)
+    # A child's first step copies the partial pages, so nobody writes to those.
+    partial = tuple(page for table in tables for page in table[full:end])
     for child in running:
-        child.state, child.pages, child.copy_from = State.DECODING, pages[:], partial
-        child.computed, child.named = parent.computed, parent.named
+        child.pages, *child.windows = (table[:full] for table in tables)
+        child.state, child.copy_from, child.kept_for = State.DECODING, partial, parent.kept_for
+        child.computed, child.named, child.hit = parent.computed, full, full
+        roster.pool.share([*roster.pages_of(child), *partial])
     life.end(parent)
     for child in children:
         roster.add(child)

@@ -36,7 +36,7 @@ def steps(sizes: Sizes, model: Json, idle: bool = False, **changes: object) -> I
     runner = loaded.runner
     for pages in runner.pool.split(256):  # a card multiplies zeros faster
         pages.copy_(torch.randn(pages.shape, device=pages.device))
-    work = Work(runner.model.config, loaded.groups[0], runner.model.dtype.itemsize)
+    work = Work(runner.model.config, loaded.regions[0], runner.model.dtype.itemsize)
     for name, contexts in sizes.contexts().items():
         step = _spans(runner, Kind.STREAM, contexts)
         seconds = median_time(partial(runner.run, step, step), 20)  # with the next queued, as in a worker
@@ -59,15 +59,8 @@ def _spans(runner: Runner, kind: Kind, lengths: list[int], new: int = 1) -> list
     for length in lengths:
         tokens = rng.choices(range(runner.model.config.vocab_size), k=new)
         pages = array("i", [next(free) for _ in range(0, length, PAGE_SIZE)])
-        spans.append(
-            Span(
-                kind,
-                tokens,
-                length - len(tokens),
-                pages,
-                [Draw(Sampling(), 0, 0)] * (new if kind is Kind.VERIFY else 1),
-            )
-        )
+        draws = [Draw(Sampling(), 0, 0)] * (new if kind is Kind.VERIFY else 1)
+        spans.append(Span(kind, tokens, length - len(tokens), pages, draws))
     return spans
 
 

@@ -21,7 +21,7 @@ class HeadRun(NamedTuple):
 
 
 class KVLayout(msgspec.Struct, frozen=True):
-    """A page is one block across all layers, so it is transferred as one piece.
+    """A page is one block across its cache group's layers, so it is transferred as one piece.
 
     KV heads are outermost, so any run of them is one piece too.
     """
@@ -34,10 +34,11 @@ class KVLayout(msgspec.Struct, frozen=True):
     planes: int = 2  # keys and values; or one latent, which all ranks then have
 
     @classmethod
-    def of(cls, config: ModelConfig, page_size: int, item_bytes: int) -> Self:
+    def of(cls, config: ModelConfig, page_size: int, item_bytes: int, layers: int = 0) -> Self:
+        """For a cache group of so many `layers`, or else for all of them."""
         width = config.head_dim + (config.latent.kv_lora_rank if config.latent else 0)
-        planes = 1 if config.latent else 2
-        return cls(config.num_key_value_heads, config.num_hidden_layers, page_size, width, item_bytes, planes)
+        layers, planes = layers or config.num_hidden_layers, 1 if config.latent else 2
+        return cls(config.num_key_value_heads, layers, page_size, width, item_bytes, planes)
 
     @property
     def page_shape(self) -> tuple[int, ...]:

@@ -21,11 +21,15 @@ class PagePool:
         self._names: dict[int, bytes] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._quarantined: set[int] = set()
-        self.names = self._by_name.keys()
+        self._unlisted: set[bytes] = set()  # names that load balancers need not know
         self._changes: dict[bytes, bool] = {}
         self._checksums = [0] * total  # right for each page that is full or on offer
         self.draft_marks: dict[int, DraftMark] = {}  # a page loses its mark when it is used again
         self.era = 0  # flushes so far. KV from an earlier one must not be named
+
+    @property
+    def names(self) -> list[bytes]:
+        return [name for name in self._by_name if name not in self._unlisted]
 
     def take_changes(self) -> dict[bytes, bool]:
         """The names that have come or gone since the last call, and whether each is here now."""
@@ -59,15 +63,20 @@ class PagePool:
             self.draft_marks.pop(page, None)
         return pages
 
-    def share(self, pages: list[int], owners: int) -> None:
-        """Gives pages that are in use that many more owners."""
+    def share(self, pages: list[int]) -> None:
+        """Gives pages that are in use one more owner."""
         for page in pages:
-            self._references[page] += owners
+            self._references[page] += 1
 
-    def name(self, page: int, name: bytes) -> None:
+    def name(self, page: int, name: bytes, listed: bool = True) -> None:
         """Lets others share a full page. A second copy of the same contents is not cached."""
-        if self._by_name.setdefault(name, page) == page:
-            self._names[page], self._changes[name] = name, True
+        if self._by_name.setdefault(name, page) != page:
+            return
+        self._names[page] = name
+        if listed:
+            self._changes[name] = True
+        else:
+            self._unlisted.add(name)
 
     def release(self, pages: Reversible[int]) -> None:
         # Last first, so that a prefix outlives what follows it.
@@ -141,4 +150,7 @@ class PagePool:
     def _unname(self, page: int) -> None:
         name = self._names.pop(page)
         del self._by_name[name]
-        self._changes[name] = False
+        if name in self._unlisted:
+            self._unlisted.remove(name)
+        else:
+            self._changes[name] = False

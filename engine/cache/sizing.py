@@ -19,8 +19,11 @@ class Memory(NamedTuple):
     free: int | None = None  # on a GPU, once it has the weights and a step's working memory
 
 
-def pool_pages(settings: WorkerSettings, groups: list[KVLayout], memory: Memory, context: int) -> int:
-    page_bytes, page_size = sum(each.page_bytes for each in groups), groups[0].page_size
+def pool_pages(
+    settings: WorkerSettings, regions: list[KVLayout], memory: Memory, context: int, groups: int = 1
+) -> int:
+    """For each of so many cache groups."""
+    page_bytes, page_size = groups * sum(each.page_bytes for each in regions), regions[0].page_size
     fraction = settings.mem_fraction_static or DEFAULT_FRACTION[memory.device]
     # Each rank has a GPU of its own, but a node's ranks share its host memory.
     sharers = settings.workers_per_device * (len(settings.local_ranks) if memory.device == "cpu" else 1)
@@ -48,7 +51,7 @@ def pool_pages(settings: WorkerSettings, groups: list[KVLayout], memory: Memory,
         return wanted
     if memory.device == "cpu" and not settings.mem_fraction_static:
         return min(fits, max(DEFAULT_CPU_POOL // page_bytes, -(-context // page_size)))
-    return min(fits, 2**31 // page_size - 1)  # kernels number token slots in 32 bits
+    return min(fits, 2**31 // (groups * page_size) - 1)  # kernels number token slots in 32 bits
 
 
 def size(count: int) -> str:

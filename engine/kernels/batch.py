@@ -51,6 +51,8 @@ class Batch:
     table: Tensor  # each sequence's pages in turn, as far as its length reaches
     outline: Outline
     sizes: list[tuple[int, int]] | None  # each sequence's tokens and length; not known in a graph
+    # With several cache groups, each layer's place in a page, and the batch that has its group's pages.
+    layers: dict[int, tuple[int, "Batch"]] | None = None
 
     @classmethod
     def viewing(cls, packed: Tensor, outline: Outline, sizes: list[tuple[int, int]] | None = None) -> Self:
@@ -61,6 +63,9 @@ class Batch:
             [*parts, len(packed) - sum(parts)]
         )
         return cls(tokens, positions, slots, starts, lengths, table_starts, table, outline, sizes)
+
+    def for_layer(self, layer: int) -> tuple[int, "Batch"]:
+        return self.layers[layer] if self.layers else (layer, self)
 
     def halves(self) -> tuple[Self, Self]:
         """The leading streams, and the others. Rows and the table keep their numbering."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from common.cache_groups import CacheGroups
 from common.errors import UserError
 from common.fingerprint import Fingerprint, KVFingerprint
 from common.host.cores import usable_cores
@@ -20,6 +21,7 @@ from common.messages import Speculation
 from common.settings import WorkerSettings
 from common.text_cache import text_of
 from common.tokenizer import TextFiles
+from engine.cache.grouping import Grouping
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import Memory, pool_pages, size
 from engine.kernels.choose import choose_kernels, hardware_name
@@ -42,7 +44,7 @@ from engine.parallel.group import ALONE, Group, Meeting
 from engine.runner.drafts import draft_runner
 from engine.runner.graphs import CudaRecorder, Graphs
 from engine.runner.networks import Network, Replays, decoder_network, draft_network
-from engine.runner.pools import CacheGroup, allocate_pools
+from engine.runner.pools import Region, allocate_pools
 from engine.runner.probe import Probe
 from engine.runner.runner import Runner
 from engine.runner.tapes import Tapes
@@ -63,7 +65,7 @@ class Loaded(NamedTuple):
     runner: Runner
     buffer: Buffer  # the pool, as transports see it
     chunk_size: int
-    groups: list[KVLayout]  # the model's and any draft model's, each of all ranks together
+    regions: list[KVLayout]  # the model's and any draft model's, each of all ranks together
     max_model_len: int
     fingerprint: Fingerprint
     text: TextFiles
@@ -71,6 +73,7 @@ class Loaded(NamedTuple):
     dropped: list[str]  # the kernels that failed their check
     speculation: Speculation
     drafter: str  # as a peer's
+    groups: CacheGroups  # the model's
 
 
 def load(settings: WorkerSettings, meeting: Meeting | None = None) -> Loaded:
@@ -138,13 +141,14 @@ def _model(probe: Probe, folder: Path) -> Model:
 def _load(probe: Probe, folder: Path) -> Loaded:
     settings, loader, _, kv_dtype, _, chunk, speculation, draft = probe
     config, device, context = loader.config, loader.device, _context(settings, loader.config)
-    kinds = [(config, kv_dtype), *([(draft.loader.config, loader.dtype)] if draft else [])]
-    groups = [KVLayout.of(each, settings.page_size, dtype.itemsize) for each, dtype in kinds]
-    ours = [each.per_rank(settings.tp) for each in groups]
+    _, groups = grouping = Grouping.of(config)
+    regions = [KVLayout.of(config, settings.page_size, kv_dtype.itemsize, grouping.size)]
+    regions += [KVLayout.of(draft.loader.config, settings.page_size, loader.dtype.itemsize)] if draft else []
+    ours = [each.per_rank(settings.tp) for each in regions]
     memory = Memory(
         device.type, total_memory(device), loader.weight_bytes() + (draft.weight_bytes() if draft else 0)
     )
-    pool_pages(settings, ours, memory, context)  # refuses what cannot fit, before any time is spent on it
+    pool_pages(settings, ours, memory, context, groups.count)  # refuses at once what cannot fit
     text = text_of(folder)
     if text.tokenizer is None:
         log.warning("%s has no tokenizer.json, so prompts must be token ids", folder)
@@ -154,10 +158,11 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     log.info("loading %s of weights", size(memory.weights))
     model = _model(probe._replace(loader=loader), folder)
     draft_model = draft.load(model) if draft else None
-    typed = [(layout, dtype) for layout, (_, dtype) in zip(ours, kinds, strict=True)]
+    typed = list(zip(ours, (kv_dtype, loader.dtype), strict=False))
     memory = memory._replace(free=_warm_up(model, draft_model, typed, probe))
-    pages = min(loader.group.gather_objects(pool_pages(settings, ours, memory, context)))
-    longest = min(context, pages * settings.page_size)
+    places = min(loader.group.gather_objects(pool_pages(settings, ours, memory, context, groups.count)))
+    pages = places * groups.count
+    longest = min(context, groups.longest(places * settings.page_size, chunk, settings.page_size))
     if longest < context:
         log.warning(
             "the KV pool holds %d tokens, so requests cannot use the whole context of %d", longest, context
@@ -168,18 +173,18 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     buffer, pools = allocate_pools(typed, pages, device, shared=shared)
     replays_of, drafter = _replayer(kernels, probe, longest), None
     # No graph or tape could follow the Python of transformers' modules.
-    replays = None if config.fallback else replays_of(decoder_network(model, pools[0], draft_model))
+    replays = None if config.fallback else replays_of(decoder_network(model, pools[0], draft_model, grouping))
     if draft_model:
         drafter = draft_runner(draft_model, model, pools[1], replays_of(draft_network(draft_model, pools[1])))
     torch_multiplies = config.fallback and config.fallback.unchosen  # the experts of transformers' modules
     if isinstance(kernels, CpuKernels) and not torch_multiplies:
         torch.set_num_threads(1)  # it has little left to do, and its threads would spin on the kernels' cores
 
-    fingerprint = Fingerprint(_kv_fingerprint(probe._replace(loader=loader), groups[0]), text.fingerprint())
+    fingerprint = Fingerprint(_kv_fingerprint(probe._replace(loader=loader), regions[0]), text.fingerprint())
     return Loaded(
-        Runner(model, pools[0], replays, buffer, drafter), buffer, chunk, groups, context, fingerprint, text,
-        f"{kernels.name} on {hardware_name(device)}", dropped, speculation,
-        draft.digest() if draft else "",
+        Runner(model, pools[0], replays, buffer, drafter, grouping), buffer, chunk, regions, context,
+        fingerprint, text, f"{kernels.name} on {hardware_name(device)}", dropped, speculation,
+        draft.digest() if draft else "", groups,
     )  # fmt: skip
 
 
@@ -222,12 +227,11 @@ def _kv_fingerprint(probe: Probe, layout: KVLayout) -> KVFingerprint:
     )
 
 
-def _warm_up(
-    model: Model, draft: Decoder | Head | None, groups: list[CacheGroup], probe: Probe
-) -> int | None:
+def _warm_up(model: Model, draft: Decoder | Head | None, regions: list[Region], probe: Probe) -> int | None:
     """Returns the memory that a GPU has free while torch holds on to all that the largest step needs."""
-    _, pools = allocate_pools(groups, 1, model.device, shared=False)
-    runner = Runner(model, pools[0], drafter=draft_runner(draft, model, pools[1]) if draft else None)
+    _, pools = allocate_pools(regions, 1, model.device, shared=False)
+    drafter = draft_runner(draft, model, pools[1]) if draft else None
+    runner = Runner(model, pools[0], drafter=drafter, grouping=Grouping.of(model.config))
     if model.device.type != "cuda":
         runner.warm_up(CPU_WARM_UP_TOKENS, 1)
         return None

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from engine.cache.grouping import Grouping
 from engine.kernels.batch import Batch
 from engine.models.decoder import Decoder
 from engine.models.drafts.head import Head
@@ -22,6 +23,11 @@ class Network(NamedTuple):
     dtype: torch.dtype
     takes: tuple[int, ...]  # the widths of those states
     gives: tuple[int, ...]
+    grouping: Grouping | None = None  # none if a page has all its layers
+
+    @property
+    def group_count(self) -> int:
+        return self.grouping.groups.count if self.grouping else 1
 
     def room(self, rows: int, widths: tuple[int, ...]) -> States:
         return tuple(torch.zeros(rows, each, dtype=self.dtype, device=self.pool.device) for each in widths)
@@ -37,19 +43,28 @@ class Replays(Protocol):
         """The batch that was loaded last. The results may have padding, and last until any next replay."""
 
 
-def decoder_network(model: Model, pool: Tensor, draft: Decoder | Head | None = None) -> Network:
+def decoder_network(
+    model: Model, pool: Tensor, draft: Decoder | Head | None = None, grouping: Grouping | None = None
+) -> Network:
     """Gives the final hidden states, and then, if the draft model is a head, those that it takes."""
     if not isinstance(draft, Head):
         widths = (model.config.hidden_size,)
         return Network(
-            lambda batch, rows, _: (model.forward(batch, pool, rows),), pool, model.dtype, (), widths
+            lambda batch, rows, _: (model.forward(batch, pool, rows),),
+            pool,
+            model.dtype,
+            (),
+            widths,
+            grouping,
         )
 
     def forward(batch: Batch, rows: Tensor | None, _: States) -> States:
         hidden, watched = draft.watch(batch, pool)
         return rows_of(hidden, rows), watched
 
-    return Network(forward, pool, model.dtype, (), (model.config.hidden_size, draft.config.hidden_size))
+    return Network(
+        forward, pool, model.dtype, (), (model.config.hidden_size, draft.config.hidden_size), grouping
+    )
 
 
 def draft_network(model: Decoder | Head, pool: Tensor) -> Network:

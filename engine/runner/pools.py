@@ -8,7 +8,7 @@ from engine.kernels.memory import host_memory
 from kvtransfer import Buffer, shared_buffer, wrap
 from kvtransfer.device_buffer import device_memory
 
-CacheGroup = tuple[KVLayout, torch.dtype]
+Region = tuple[KVLayout, torch.dtype]
 
 
 def pool_buffer(size: int, device: torch.device, *, shared: bool) -> Buffer:
@@ -18,7 +18,7 @@ def pool_buffer(size: int, device: torch.device, *, shared: bool) -> Buffer:
 
 
 def allocate_pools(
-    groups: list[CacheGroup], pages: int, device: torch.device, *, shared: bool
+    groups: list[Region], pages: int, device: torch.device, *, shared: bool
 ) -> tuple[Buffer, list[Tensor]]:
     """One buffer, which is all that a transport sees, and each group's pages in it."""
     *starts, size = group_offsets([layout for layout, _ in groups], pages)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.cache.grouping import Grouping
 from engine.models.interface import Model
 from engine.runner.checksums import MODULUS, whole_checksums
 from engine.runner.drafts import DraftRunner, Proposal
@@ -34,11 +35,11 @@ class Forward(NamedTuple):
 class Runner:
     def __init__(
         self, model: Model, pool: Tensor, replays: Replays | None = None, buffer: Buffer | None = None,
-        drafter: DraftRunner | None = None,
+        drafter: DraftRunner | None = None, grouping: Grouping | None = None,
     ) -> None:  # fmt: skip
-        self.model, self.pool, self.drafter = model, pool, drafter
+        self.model, self.pool, self.drafter, self.grouping = model, pool, drafter, grouping
         self.passes = Passes(
-            decoder_network(model, pool, drafter.model if drafter else None), model.group, replays
+            decoder_network(model, pool, drafter.model if drafter else None, grouping), model.group, replays
         )
         self._shared = buffer if isinstance(buffer, SharedBuffer) else None  # the pool's
         self._page_size, self._page_bytes = pool.shape[4], pool.nbytes // len(pool)
@@ -105,14 +106,26 @@ class Runner:
     def _prepare_pages(self, spans: list[Span]) -> None:
         size = self._page_size
         for span in spans:
-            if self._shared:
-                for page in span.pages[-(-span.start // size) : -(-span.end // size)]:
+            if self._shared and (begun := range(-(-span.start // size), -(-span.end // size))):
+                for page in (table[place] for table in span.tables for place in begun):
                     self._shared.prepare(page * self._page_bytes, self._page_bytes)
-            if span.copy_from is not None:
-                self.pool[span.pages[span.start // size]] = self.pool[span.copy_from]
+            if span.copy_from:
+                for table, page in zip(span.tables, span.copy_from, strict=True):
+                    self.pool[table[span.start // size]] = self.pool[page]
             if span.kind is HANDOFF and (used := span.end % size):
-                for pool in (self.pool, self.drafter.pool) if self.drafter else (self.pool,):
-                    pool[span.pages[span.end // size], :, :, :, used:] = 0
+                for table in span.tables:
+                    self.pool[table[span.end // size], :, :, :, used:] = 0
+                if self.drafter:
+                    self.drafter.pool[span.pages[span.end // size], :, :, :, used:] = 0
+        if self.grouping and (used := len(self.grouping.layers[-1])) < self.grouping.size:
+            # The last group's spare layers would offer what another request left in them.
+            pages = [
+                page
+                for each in spans
+                for page in each.windows[-1][-(-each.start // size) : -(-each.end // size)]
+            ]
+            if pages:
+                self.pool.view(torch.uint8)[:, :, used:].index_fill_(0, indices(pages, self.pool.device), 0)
 
     def _draws(self, spans: list[Span], forward: Forward) -> list[Sequence[Draw]]:
         """For each row of the logits."""
@@ -196,6 +209,7 @@ class Runner:
             steps.append(
                 (Span(VERIFY, [0] * (1 + drafts), each - 1, pages, [draw] * (1 + drafts)), sequences)
             )
+        windows = [pages] * (len(self.grouping.layers) - 1 if self.grouping else 0)
         for span, count in steps:
             drafting = Drafting(span.start, span.end, span.tokens) if self.drafter else None
-            self.run([span._replace(drafting=drafting)] * count)
+            self.run([span._replace(drafting=drafting, windows=windows)] * count)

@@ -47,7 +47,7 @@ class Core:
         self.intake = Intake(info, make_prompt)
         self.draining_to: DrainGoal | None = None
         self.failing = frozenset[str]()  # sources, as load balancers were last told
-        self._page_bytes = info.kv_bytes_per_token * self.roster.page_size
+        self._page_bytes = info.kv_bytes_per_token * self.roster.page_size // info.groups.count
         self._watchdog_s, self._watched, self._step_age = watchdog_s, self.scheduler.began, 0.0
 
     @property
@@ -146,7 +146,7 @@ class Core:
         elif task.fetch:
             sequence.patient_until += task.fetch.patience
             life.sources.add(task.fetch.source)
-            life.fetches.plan(sequence, task.fetch.source.id)
+            life.fetches.plan(sequence, task.fetch)
             life.follow_pulls(life.fetches.begin(now))
 
     # What has come of its actions
@@ -210,7 +210,7 @@ class Core:
 
     def tick(self, now: float) -> None:
         """Call it every TICK_S."""
-        life, planned = self.life, self.life.fetches.planned.values()
+        life, planned = self.life, {each.source.id for each in self.life.fetches.planned.values()}
         life.actions += life.sources.prune(lambda source: life.pulls.uses(source) or source in planned)
         life.follow_holds(life.holds.tick(now))
         self._pulled(life.pulls.tick(now), now)
@@ -228,8 +228,11 @@ class Core:
 
     def _do_without(self, stuck: int) -> None:
         """Those pages may never come back, and all the queue would wait behind a sequence that needs them."""
-        pages, page_size = self.roster.pool.total, self.roster.page_size
-        for sequence in [each for each in self.roster.waiting if each.length >= (pages - stuck) * page_size]:
+        info, pages, page_size = self.roster.info, self.roster.pool.total, self.roster.page_size
+        longest = info.groups.longest(
+            (pages - stuck) // info.groups.count * page_size, info.chunk_size, page_size
+        )
+        for sequence in [each for each in self.roster.waiting if each.length >= longest]:
             self.life.fail(sequence, "it does not fit beside the pages that are stuck in quarantine")
         if stuck > MAX_STUCK_SHARE * pages and self.draining_to != "exit":
             self.drain()

@@ -62,7 +62,7 @@ class Lifecycle:
     def offer(self, sequence: Sequence, now: float, sampled: list[int] | None = None) -> None:
         """Its full pages so far. With the tokens that it has sampled, the partial one too."""
         ready = sequence.named if sampled is None else self.roster.pages_for(sequence.computed)
-        pool, pages = self.roster.pool, sequence.pages[:ready].tolist()
+        pool, pages = self.roster.pool, self.roster.handed_off(sequence, ready)
         checksums, marks = pool.checksums_of(pages), pool.draft_marks_of(pages)
         self.follow_holds(self.holds.offer(sequence.key, pages, checksums, sampled, now, marks))
 

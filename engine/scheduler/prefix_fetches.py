@@ -6,6 +6,7 @@ less than was hoped, costs only time.
 
 from typing import NamedTuple
 
+from common.messages import PrefixFetch
 from engine.scheduler.roster import Roster
 from engine.scheduler.sequence import Origin, Sequence
 from kvtransfer.holds import HoldAction, Holds, Reply
@@ -17,6 +18,7 @@ class _Fetch(NamedTuple):
     sequence: Sequence
     pages: list[int]  # the prefix that was here already, pinned, and then those to be filled
     first: int  # of the latter
+    entries: list[tuple[int, int]]  # each of those pages' cache group and place
 
 
 def _hold_prefix(source: str) -> str:
@@ -29,7 +31,7 @@ class PrefixFetches:
         self._worker, self._roster, self._holds, self._pulls = worker, roster, holds, pulls
         self.outgoing: dict[str, list[int]] = {}  # by hold
         self.incoming: dict[str, _Fetch] = {}
-        self.planned: dict[Sequence, str] = {}  # those that have not begun, and their sources
+        self.planned: dict[Sequence, PrefixFetch] = {}  # those that have not begun
         self._hold_of: dict[Sequence, str] = {}
 
     # The source
@@ -50,8 +52,8 @@ class PrefixFetches:
 
     # The receiver
 
-    def plan(self, sequence: Sequence, source: str) -> None:
-        self.planned[sequence], sequence.origin = source, Origin.PREFIX_FETCH
+    def plan(self, sequence: Sequence, advice: PrefixFetch) -> None:
+        self.planned[sequence], sequence.origin = advice, Origin.PREFIX_FETCH
 
     def begin(self, now: float) -> list[PullAction]:
         """Each that is planned, unless another pull is bringing the same pages."""
@@ -62,12 +64,12 @@ class PrefixFetches:
 
     def settle(self, hold: str, arrived: int) -> None:
         """Its pull is over, and that many pages are known to be right."""
-        (sequence, pages, first), pool = self.incoming.pop(hold), self._roster.pool
+        (sequence, pages, first, entries), pool = self.incoming.pop(hold), self._roster.pool
         arrived = arrived if self._roster.caches(sequence) else 0
-        for index in range(first, first + arrived):
-            pool.name(pages[index], sequence.page_name(index))
+        for page, (group, place) in zip(pages[first : first + arrived], entries, strict=False):
+            pool.name(page, sequence.page_name(place, group), listed=not group)
+            self._roster.counters.prompt_tokens_borrowed += 0 if group else self._roster.page_size
         pool.release(pages)
-        self._roster.counters.prompt_tokens_borrowed += arrived * self._roster.page_size
         del self._hold_of[sequence]
         self._roster.stop_expecting(sequence)
         sequence.origin = Origin.COMPUTE
@@ -78,15 +80,23 @@ class PrefixFetches:
         hold = self._hold_of.get(sequence)
         return self._pulls.give_up(hold, "it is no longer wanted") if hold else []
 
-    def _begin(self, sequence: Sequence, source: str, now: float) -> list[PullAction]:
-        roster, wanted = self._roster, sequence.reusable // self._roster.page_size
-        hits = roster.hits(sequence)
-        lacking = wanted - len(hits)
-        if lacking <= 0 or (pages := roster.pool.reserve(hits, lacking, len(roster.running))) is None:
+    def _begin(self, sequence: Sequence, advice: PrefixFetch, now: float) -> list[PullAction]:
+        roster, windows, source = self._roster, self._roster.windows, advice.source.id
+        # Without windows any prefix is of use, so it asks for more than the router knows of.
+        tokens = min(sequence.reusable, advice.tokens) if roster.info.groups.windows else sequence.reusable
+        wanted, length = tokens // roster.page_size, tokens - tokens % roster.page_size
+        hit = windows.pulled_hit(sequence, length, min(wanted, len(roster.hits(sequence))))
+        entries = windows.in_order(length, range(wanted), lambda *entry: entry)
+        names, first = (
+            [sequence.page_name(place, group) for group, place in entries],
+            windows.count(length, hit),
+        )
+        spare = len(roster.running) * roster.info.groups.count
+        hits = roster.pool.find(names[:first])
+        if hit == wanted or (pages := roster.pool.reserve(hits, len(names) - first, spare)) is None:
             sequence.origin = Origin.COMPUTE
             return []
         hold = self._hold_of[sequence] = _hold_prefix(source) + sequence.key
-        self.incoming[hold] = _Fetch(sequence, pages, len(hits))
-        names = [sequence.page_name(index) for index in range(len(hits), wanted)]
-        roster.expect(sequence, names[0])
-        return self._pulls.fetch_prefix(hold, source, names, pages[len(hits) :], now)
+        self.incoming[hold] = _Fetch(sequence, pages, first, entries[first:])
+        roster.expect(sequence, names[first])
+        return self._pulls.fetch_prefix(hold, source, names[first:], pages[first:], now)

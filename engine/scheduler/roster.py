@@ -9,6 +9,7 @@ from engine.cache.pool import PagePool
 from engine.scheduler.actions import Action, Entered
 from engine.scheduler.sequence import TRANSITIONS, UNCACHED, Origin, Sequence, State
 from engine.scheduler.step import Span
+from engine.scheduler.windows import Windows
 
 SHORT_ANSWER_SHARE = 0.125
 
@@ -23,7 +24,11 @@ class Handicap(NamedTuple):
 class Roster:
     def __init__(self, info: WorkerInfo, actions: list[Action]) -> None:
         self.info, self.page_size, self._actions = info, info.fingerprint.kv.page_size, actions
-        self.counters, self.pool = Counters(), PagePool(info.pool_tokens // self.page_size)
+        self.counters, self.pool = (
+            Counters(),
+            PagePool(info.pool_tokens // self.page_size * info.groups.count),
+        )
+        self.windows = Windows(info, self.pool)
         self.sequences: dict[str, Sequence] = {}
         # Ordered sets, oldest first. A plain dict is quicker to walk, but slow to take from the front.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -41,6 +46,16 @@ class Roster:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def pages_of(self, sequence: Sequence) -> list[int]:
+        """All that it owns."""
+        return [*sequence.pages, *self.windows.owned(sequence)]
+
+    def handed_off(self, sequence: Sequence, places: int) -> list[int]:
+        """Those at its first so many places that its next step reads, as both sides of a pull list them."""
+        if not sequence.windows:
+            return sequence.pages[:places].tolist()
+        return self.windows.in_order(sequence.length, range(places), sequence.page)
 
     def unstarted(self) -> list[Sequence]:
         return [*self._queues[State.COMPILING], *self.waiting, *self.pulling]
@@ -72,6 +87,7 @@ class Roster:
         self.free(sequence)
 
     def hits(self, sequence: Sequence) -> list[int]:
+        """In the first cache group."""
         return self.pool.find(map(sequence.page_name, range(sequence.reusable // self.page_size)))
 
     def next_waiting(self) -> Sequence | None:
@@ -94,18 +110,20 @@ class Roster:
             del self._expected[self._bringing.pop(sequence)]
 
     def admit(self, sequence: Sequence, tokens: int, spare: int = 0) -> bool:
-        """Pins its cache hits and reserves room for `tokens` in all, if that leaves `spare` pages.
+        """Pins its cache hits and reserves room for `tokens` in all, if that leaves `spare` places.
 
         It is not admitted to compute a page that another is about to: a step later, that is a hit.
         """
         hits = self.hits(sequence)
         if not sequence.needs_pull and self._is_computing(sequence, len(hits)):
             return False
-        pages = self.pool.reserve(hits, self.pages_for(tokens) - len(hits), spare)
-        if pages is None:
+        if sequence.needs_pull:
+            hit = self.windows.pulled_hit(sequence, sequence.length, len(hits))
+        else:
+            hit = self.windows.computed_hit(sequence, len(hits))
+        if not self.windows.reserve(sequence, hits, hit, self.pages_for(tokens), spare):
             return False
-        sequence.pages.extend(pages)
-        sequence.named, sequence.computed = len(hits), len(hits) * self.page_size
+        sequence.named, sequence.computed = hit, hit * self.page_size
         self.counters.prompt_tokens_cached += min(sequence.computed, len(sequence.job.prompt))
         if sequence.needs_pull:
             self.enter(sequence, State.PULLING)
@@ -124,21 +142,17 @@ class Roster:
         doubted = set(pages)
         self.pool.forget(doubted)
         for sequence in self.sequences.values():
-            if not doubted.isdisjoint(sequence.pages):
+            if not doubted.isdisjoint(self.pages_of(sequence)):
                 sequence.era = UNCACHED
 
     def grow(self, sequence: Sequence) -> bool:
         """Makes room for its newest token."""
-        if sequence.length <= len(sequence.pages) * self.page_size:
-            return True
-        pages = self.pool.reserve([], 1)
-        sequence.pages.extend(pages or [])
-        return pages is not None
+        return sequence.length <= len(sequence.pages) * self.page_size or self.extend([sequence])
 
     def grow_for_drafts(self, sequence: Sequence, count: int) -> int:
         """Returns how many have room. They take no page that a stream may need for its next token."""
         if (lacking := self.pages_for(sequence.length + count) - len(sequence.pages)) > 0:
-            sequence.pages.extend(self.pool.reserve([], lacking, len(self.running)) or [])
+            self.extend([sequence] * lacking, len(self.running))
         return min(count, len(sequence.pages) * self.page_size - sequence.length)
 
     def grow_ahead(self) -> bool:
@@ -149,20 +163,27 @@ class Roster:
             for each in self.running
             if each.length + (each in self.step and not each.ends_next) > len(each.pages) * page
         ]
-        pages = self.pool.reserve([], len(full))
-        for sequence, number in zip(full, pages or [], strict=False):
-            sequence.pages.append(number)
+        return self.extend(full)
+
+    def extend(self, streams: list[Sequence], spare: int = 0) -> bool:
+        """Gives each one more place in every cache group, if that leaves `spare` places. All or nothing."""
+        tables = [table for each in streams for table in (each.pages, *each.windows)]
+        pages = self.pool.reserve([], len(tables), spare * self.info.groups.count)
+        for table, page in zip(tables, pages or [], strict=False):
+            table.append(page)
         return pages is not None
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Its first `computed` tokens have their KV, so the pages that they fill can be shared."""
         sequence.computed = computed
-        if sequence.copy_from is not None:
-            self._release_shared_page(sequence)
-        while sequence.named < computed // self.page_size:
-            if self.caches(sequence):
-                self.pool.name(sequence.pages[sequence.named], sequence.page_name(sequence.named))
-            sequence.named += 1
+        if sequence.copy_from:
+            self._release_shared_pages(sequence)
+        if (before := sequence.named) < computed // self.page_size:
+            sequence.named = computed // self.page_size
+            for place in range(before, sequence.named) if self.caches(sequence) else ():
+                self.pool.name(sequence.pages[place], sequence.page_name(place))
+            if sequence.windows:
+                self.windows.slide(sequence, before, self.caches(sequence))
 
     def preempt(self, sequence: Sequence) -> None:
         """It goes first in the queue, and later resumes from whatever the cache has kept of it."""
@@ -175,13 +196,13 @@ class Roster:
         """Unless the device is writing to its pages: then the end of that step frees them."""
         if sequence in self.step or sequence in self.ahead:
             return
-        self.pool.release(sequence.pages)
+        self.pool.release(self.pages_of(sequence))
         # Nobody else has an answer's pages, and they are of no use without the prompt's.
         short_answer = sequence.generated < SHORT_ANSWER_SHARE * sequence.length
         if sequence.evict_first_from is not None and sequence.state is State.ENDED and short_answer:
             self.pool.demote(sequence.pages[sequence.evict_first_from :])
-        self._release_shared_page(sequence)
-        del sequence.pages[:]
+        self._release_shared_pages(sequence)
+        del sequence.pages[:], sequence.windows[:]
         sequence.computed, sequence.named, sequence.draft_kv = 0, 0, None
 
     def _dequeue(self, sequence: Sequence) -> None:
@@ -203,7 +224,6 @@ class Roster:
     def _first_lacking(self, sequence: Sequence, hits: int) -> bytes | None:
         return sequence.page_name(hits) if hits < sequence.reusable // self.page_size else None
 
-    def _release_shared_page(self, sequence: Sequence) -> None:
-        if sequence.copy_from is not None:
-            self.pool.release([sequence.copy_from])
-            sequence.copy_from = None
+    def _release_shared_pages(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.copy_from)
+        sequence.copy_from = ()

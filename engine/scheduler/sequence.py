@@ -90,14 +90,20 @@ class Sequence:
         self.to_score = range(job.score_from or 0, len(job.prompt) if scores else 0)
         # Its KV
         self.pages = array("i")
+        self.windows: list[array[int]] = []  # the tables of the later cache groups: see windows.py
+        self.kept_for = 0  # it owns the pages there that a token at this position attends to, and the later
+        self.hit = self.branch = 0  # the leading places that were cached in every group, and in the first
         self.computed = 0  # the leading tokens that have their KV
         self.named = 0  # the leading pages that the prefix cache has been told of
         self.era = UNCACHED  # the pool's, when its KV was begun. Its pages are cached only while that lasts
-        self.copy_from: int | None = None  # a partial page that choices share, until it has its own copy
+        self.copy_from: tuple[int, ...] = ()  # partial pages that choices share, until it has its own
         self.evict_first_from = submit.evict_first_from
         self._names: list[bytes] = []  # of its pages after the prompt's full ones, so far
         self.draft_kv: DraftKV | None = None  # from its first step on these pages
         self.guessing: Any = None  # what its drafter knows of it
+
+    def page(self, group: int, place: int) -> int:
+        return (self.windows[group - 1] if group else self.pages)[place]
 
     def append(self, token: int) -> None:
         self.output.append(token)
@@ -138,7 +144,7 @@ class Sequence:
             self.state is _DECODING
             and self.length == self.computed + 1
             and self.destination is _STAY
-            and self.copy_from is None
+            and not self.copy_from
         )
 
     @property
@@ -169,7 +175,8 @@ class Sequence:
         first = self.to_score.start
         scored = self.tokens(first, min(self.to_score.stop, end + 1)) if self.to_score else []
         scoring = Scoring(first - 1 - start, scored, job.top_scores or 0) if scored else None
-        return Span(kind, self.tokens(start, end), start, self.pages, draws, scoring, self.copy_from)
+        tokens = self.tokens(start, end)
+        return Span(kind, tokens, start, self.pages, draws, scoring, self.copy_from, windows=self.windows)
 
     def verifying(self, drafts: list[int]) -> Span:
         job, history, before = self.job, self.history, (None, *drafts)
@@ -177,7 +184,7 @@ class Sequence:
             _new(Draw, (job.sampling, job.choice, position, job.top_scores, history, draft))
             for position, draft in enumerate(before, len(self.output))
         ]
-        return Span(VERIFY, self.output[-1:] + drafts, self.computed, self.pages, draws)
+        return Span(VERIFY, self.output[-1:] + drafts, self.computed, self.pages, draws, windows=self.windows)
 
     def span_after(self, draw: int) -> Span:
         """For the token that it is about to get, as that draw of the step under way."""
@@ -187,9 +194,13 @@ class Sequence:
         # Nearly every span is of this kind, and a named tuple's constructor is most of its cost.
         job = self.job
         draw = _new(Draw, (job.sampling, job.choice, position, job.top_scores, self.history, None))
-        return _new(Span, (STREAM, tokens, start, self.pages, (draw,), None, self.copy_from, None, ()))
+        return _new(
+            Span, (STREAM, tokens, start, self.pages, (draw,), None, self.copy_from, None, (), self.windows)
+        )
 
-    def page_name(self, index: int) -> bytes:
+    def page_name(self, index: int, group: int = 0) -> bytes:
+        if group:
+            return self.page_name(index) + bytes([group])
         prompt, names = self.prompt, self._names
         if index < prompt.full_pages:
             return prompt.page_name(index)

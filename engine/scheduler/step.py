@@ -80,13 +80,19 @@ class Span(NamedTuple):
     pages: "array[int]"
     draws: Sequence[Draw] = ()  # from the logits of its last token, unless it verifies
     scoring: Scoring | None = None
-    copy_from: int | None = None  # first fill the last page from this one
+    copy_from: Sequence[int] = ()  # first fill each table's last page from one of these
     drafting: Drafting | None = None
     gaps: Sequence[int] = ()  # the places in `pages` of full ones that attention leaves out
+    # As `pages`, for each later cache group. Places that its window has left are stale.
+    windows: Sequence["array[int]"] = ()
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def tables(self) -> list["array[int]"]:
+        return [self.pages, *self.windows]
 
     @property
     def drawing_rows(self) -> int:
@@ -103,7 +109,10 @@ class Span(NamedTuple):
     def finished_pages(self, page_size: int) -> "array[int]":
         """Those that nothing writes to afterwards, unless a draft in them is rejected."""
         end = self.start + len(self.tokens) + (page_size - 1 if self.kind is HANDOFF else 0)
-        return self.pages[self.start // page_size : end // page_size]
+        pages = self.pages[(places := slice(self.start // page_size, end // page_size))]
+        for table in self.windows:
+            pages += table[places]
+        return pages
 
 
 class Step(NamedTuple):

@@ -81,7 +81,7 @@ class Leader:
             kernels.share_cores(self._board)
         mover = Mover(settings, Shard(0, settings.tp), loaded, self._host)
         others = await followers.ready()
-        if settings.tp > loaded.groups[0].kv_heads:
+        if settings.tp > loaded.regions[0].kv_heads:
             check_alike(loaded.arithmetic, others)
         info = self._describe(loaded, mover.transport, others)
         core = Core(
@@ -131,8 +131,8 @@ class Leader:
             fingerprint=loaded.fingerprint,
             vocab_size=runner.model.config.vocab_size,
             max_model_len=loaded.max_model_len,
-            pool_tokens=len(runner.pool) * settings.page_size,
-            kv_bytes_per_token=loaded.groups[0].page_bytes // settings.page_size,
+            pool_tokens=len(runner.pool) // loaded.groups.count * settings.page_size,
+            kv_bytes_per_token=loaded.regions[0].page_bytes * loaded.groups.count // settings.page_size,
             chunk_size=loaded.chunk_size,
             max_running=settings.max_running_requests,
             max_queued=settings.max_queued_requests,
@@ -145,4 +145,5 @@ class Leader:
             kernels_dropped=loaded.dropped,
             speculation=loaded.speculation,
             model_impl="transformers" if runner.model.config.fallback else "native",
+            groups=loaded.groups,
         )

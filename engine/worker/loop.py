@@ -203,7 +203,9 @@ class Shell:
         reads, result, drafts = await self._sources.read(read)
         with self._event():
             if connected and not isinstance(result, str):
-                self._cost_fit.pulled(len(read.local) * self._core.roster.page_size, monotonic() - started)
+                roster = self._core.roster
+                tokens = -(-len(read.local) * roster.page_size // roster.info.groups.count)
+                self._cost_fit.pulled(tokens, monotonic() - started)
             self._core.read_ended(read, result, monotonic(), drafts)
         trace("read", started, pages=len(read.local))
         self._telemetry.carried(reads)

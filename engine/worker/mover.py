@@ -30,7 +30,7 @@ class _Region(NamedTuple):
 
 class Mover:
     def __init__(self, settings: WorkerSettings, shard: Shard, loaded: Loaded, host: str) -> None:
-        self._shard, self.groups = shard, loaded.groups
+        self._shard, self.groups = shard, loaded.regions
         model, drafter, pool = loaded.runner.model, loaded.runner.drafter, loaded.runner.pool
         self._holds = [0] * len(pool)  # how many offer each page
         self._changed = threading.Condition()

@@ -51,18 +51,24 @@ class Probe(Message, frozen=True):
 class RankStep(Message, frozen=True):
     """Only rank 0 samples. The others need to know only where, to add their part of the logits."""
 
-    spans: list[tuple[Kind, list[int], int, bytes, int, Scoring | None, int | None, Drafting | None]]
+    spans: list[tuple[Kind, list[int], int, list[bytes], int, Scoring | None, list[int], Drafting | None]]
 
     @classmethod
     def of(cls, spans: list[Span]) -> Self:
-        return cls([(*span[:3], span.pages.tobytes(), len(span.draws), *span[5:8]) for span in spans])
+        return cls(
+            [
+                (*span[:3], [each.tobytes() for each in span.tables], len(span.draws), span.scoring,
+                 list(span.copy_from), span.drafting)
+                for span in spans
+            ]
+        )  # fmt: skip
 
     def unpack(self) -> list[Span]:
-        draw = Draw(Sampling(), 0, 0)
-        return [
-            Span(kind, tokens, start, array("i", pages), [draw] * draws, scoring, copy_from, drafting)
-            for kind, tokens, start, pages, draws, scoring, copy_from, drafting in self.spans
-        ]
+        spans = []
+        for kind, tokens, start, tables, count, scoring, copy_from, drafting in self.spans:
+            draws, (pages, *windows) = [Draw(Sampling(), 0, 0)] * count, (array("i", each) for each in tables)
+            spans.append(Span(kind, tokens, start, pages, draws, scoring, copy_from, drafting, (), windows))
+        return spans
 
 
 class GroupPages(Struct, frozen=True, array_like=True):

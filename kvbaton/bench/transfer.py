@@ -12,6 +12,7 @@ from common import hub
 from common.errors import UserError
 from common.flags import Given
 from common.host import network
+from engine.cache.grouping import Grouping
 from engine.cache.layout import KVLayout
 from engine.models.survey.choice import describe_model
 from engine.worker.transports import explained
@@ -76,8 +77,12 @@ def _cases(settings: TransferSettings, given: Given) -> list[Case]:
             raise UserError("--model sets the sizes. Leave out --page-bytes and --total-bytes.")
         config = describe_model(hub.download(settings.model, settings.revision, hub.CONFIG_FILES))
         dtype = config.dtype if settings.dtype == "auto" else settings.dtype
-        page_bytes = KVLayout.of(config, settings.page_size, 4 if dtype == "float32" else 2).page_bytes
-        sizes = [(page_bytes, -(-tokens // settings.page_size)) for tokens in settings.prompt_tokens]
+        grouping, page_size = Grouping.of(config), settings.page_size
+        page_bytes = KVLayout.of(config, page_size, 4 if dtype == "float32" else 2, grouping.size).page_bytes
+        sizes = [
+            (page_bytes, grouping.groups.pages(tokens, -(-tokens // page_size), page_size))
+            for tokens in settings.prompt_tokens
+        ]
     elif "prompt_tokens" in given:
         raise UserError("--prompt-tokens needs --model.")
     else:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from common import hub
+from common.cache_groups import CacheGroups
 from common.costs import Costs
 from common.errors import UserError
 from common.profile import PROFILE_VERSION, Profile, WorkerProfile
 from common.settings import WorkerSettings
+from engine.cache.grouping import Grouping
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import DEFAULT_FRACTION
 from engine.models.checkpoint.tensors import weight_shapes
@@ -33,6 +35,7 @@ class Sizes(NamedTuple):
     flops_per_pair: int  # of a query and a key, over all layers
     context: int
     unchosen: int = 0  # parameters of the experts that a token does not go to
+    groups: CacheGroups = CacheGroups()
 
 
 def read_profile(path: Path) -> Profile:
@@ -60,13 +63,15 @@ def model_sizes(model: str, revision: str | None) -> Sizes:
     config = describe_model(hub.download(model, revision, hub.CONFIG_FILES))
     counts = {name: math.prod(shape) for name, shape in weight_shapes(config).items()}
     routed = sum(count for name, count in counts.items() if ".experts." in name)
-    experts, layout = config.experts, KVLayout.of(config, 1, ITEM_BYTES)
+    experts, grouping = config.experts, Grouping.of(config)
+    layout = KVLayout.of(config, 1, ITEM_BYTES, grouping.size)
     sizes = Sizes(
         sum(counts.values()),
-        layout.page_bytes,
+        layout.page_bytes * grouping.groups.count,
         4 * config.num_hidden_layers * config.num_attention_heads * layout.head_dim,
         config.max_position_embeddings,
         routed - routed * experts.num_experts_per_tok // experts.num_experts if experts else 0,
+        grouping.groups,
     )
     if fallback := config.fallback:
         return sizes._replace(parameters=fallback.parameters, unchosen=fallback.unchosen)
@@ -83,17 +88,21 @@ def estimate(model: str, sizes: Sizes, card: str, gpu: Gpu, tp: int, link_gb_per
             "that a worker may use. Raise --tp."
         )
     token = 2 * (sizes.parameters - sizes.unchosen) / flops
+    # A window costs as much as it does once it is full, whatever the context.
+    windows, groups = sizes.groups.windows, sizes.groups.count
+    growing, fixed = (1 + windows.count(0)) / groups, sum(windows) / groups / (1 + sizes.groups.chunked)
     costs = Costs(
         step=weights / bandwidth + STEP_OVERHEAD_S,
-        prompt_token=token,
-        attention_pair=sizes.flops_per_pair / flops,
-        stream=token,
-        context_token=sizes.kv_bytes_per_token / bandwidth,
+        prompt_token=token + fixed * sizes.flops_per_pair / flops,
+        attention_pair=growing * sizes.flops_per_pair / flops,
+        stream=token + fixed * sizes.kv_bytes_per_token / bandwidth,
+        context_token=growing * sizes.kv_bytes_per_token / bandwidth,
         pull=PULL_LATENCY_S,
         pulled_token=sizes.kv_bytes_per_token / (tp * link_gb_per_s * 1e9),
     )
     pool_tokens = min(pool_tokens, 2**31 - 1)
     worker = WorkerProfile(tp, pool_tokens, sizes.context, GPU_CHUNK, defaults.max_running_requests, costs)
     return Profile(
-        PROFILE_VERSION, model, card, True, defaults.page_size, sizes.kv_bytes_per_token, worker, worker
-    )
+        PROFILE_VERSION, model, card, True, defaults.page_size, sizes.kv_bytes_per_token, worker, worker,
+        sizes.groups,
+    )  # fmt: skip

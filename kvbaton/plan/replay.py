@@ -51,7 +51,7 @@ class Replay:
                 info = describe(
                     name, role, max(1, like.pool_tokens // page), page, max_model_len=like.max_model_len,
                     chunk_size=like.chunk_size, max_running=like.max_running,
-                    max_queued=settings.max_queued_requests,
+                    max_queued=settings.max_queued_requests, groups=profile.groups,
                 )  # fmt: skip
                 worker = self.workers[name] = TimedWorker(around, info, like.costs)
                 self.dispatcher.worker_joined(Worker(info, replace(worker.core.status(), costs=like.costs)))

@@ -81,7 +81,8 @@ class Planner:
         """Refuses at once what no number of workers could do, each request alone and its prefix cached."""
         decode, ttft, itl = self._profile.decode, self._settings.ttft_slo, self._settings.itl_slo
         both = self._profile.prefill.costs, decode.costs
-        longest, requests = min(decode.max_model_len, decode.pool_tokens), self._workload.requests
+        held = self._profile.groups.longest(decode.pool_tokens, decode.chunk_size, self._profile.page_size)
+        longest, requests = min(decode.max_model_len, held), self._workload.requests
         causes = {
             f"are longer than the {longest:,} tokens that a worker holds. Use larger workers": [
                 each.input_tokens + each.output_tokens > longest for each in requests

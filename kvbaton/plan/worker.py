@@ -78,7 +78,7 @@ class TimedWorker(VirtualWorker):
         )
 
     def read(self, read: Read) -> None:
-        now, tokens = self.clock.now, len(read.local) * self._roster.page_size
+        now, tokens = self.clock.now, len(read.local) * self._roster.page_size // self.info.groups.count
         self._wire_free = max(self._wire_free, now) + tokens * self.costs.pulled_token
         self._around.pulled_by_second[int(now)] += tokens
         self.clock.after(self._wire_free + self.costs.pull - now, self.read_ended, read, [read.checksums])
@@ -128,13 +128,8 @@ class TimedWorker(VirtualWorker):
     def _make_room(self, steps: int) -> bool:
         """Gives each sequence of the step the pages for that many, if all can have them."""
         roster = self._roster
-        lacking = [
-            (each, roster.pages_for(each.length + steps - 1) - len(each.pages)) for each in roster.step
-        ]
-        pages = roster.pool.reserve([], sum(count for _, count in lacking if count > 0))
-        for sequence, count in lacking if pages else ():
-            sequence.pages.extend(pages.pop() for _ in range(count) if pages)
-        return pages is not None
+        lacking = {each: roster.pages_for(each.length + steps - 1) - len(each.pages) for each in roster.step}
+        return roster.extend([each for each, count in lacking.items() for _ in range(count)])
 
     def _begin(self, run: Run) -> None:
         self._run = run

@@ -117,7 +117,8 @@ class _RoleBalance:
         if not (tokens := counters.tokens_generated - before.tokens_generated):
             return 0.0
         context = max(1, (counters.context_tokens - before.context_tokens) // tokens)
-        limits = PAUSE_SHARE * self._targets.itl, info.max_running, POOL_SHARE * info.pool_tokens
+        room = POOL_SHARE * info.pool_tokens * context / max(1, info.groups.kept(context))
+        limits = PAUSE_SHARE * self._targets.itl, info.max_running, room
         return tokens / seconds / costs.best_rate(context, *limits)
 
 

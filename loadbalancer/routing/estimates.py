@@ -54,13 +54,17 @@ class Estimates:
     def handoff_cost(self, decode: Worker) -> float:
         """The cost of a handoff to that worker, and of the answer there."""
         lacking = self.tokens - self.match.depth(decode) * self.match.page_size
-        return decode.costs.of_pull(lacking) + self.backlog(decode) + self.decode_cost(decode)
+        return (
+            decode.costs.of_pull(decode.info.groups.kept(lacking))
+            + self.backlog(decode)
+            + self.decode_cost(decode)
+        )
 
     def decode_cost(self, decode: Worker) -> float:
         step, info = self.step(decode), decode.info
         streams = len(decode.requests) + decode.status.others.sequences + 1
         tokens = decode.load + decode.status.others.tokens + self.tokens
-        crowding = max(tokens / info.pool_tokens, streams / info.max_running)
+        crowding = max(info.groups.kept(tokens, streams) / info.pool_tokens, streams / info.max_running)
         # With no room it would wait for other answers to end, which no pull that it saves is worth.
         return self._steps * step + (crowding * self.targets.ttft if crowding > 1 else 0.0)
 
@@ -69,11 +73,13 @@ class Estimates:
         cached, fetch, pull = self.match.expected_depth(worker) * page, None, 0.0
         if (fetchable := self.match.deepest * page) > cached:
             saved = costs.of_prompt(cached, fetchable)
-            if costs.of_pull(fetchable - cached) < saved + self.targets.slack:
+            if (
+                pulling := costs.of_pull(worker.info.groups.kept(fetchable - cached))
+            ) < saved + self.targets.slack:
                 for each in self._sources:
                     if worker.can_pull_from(each):
-                        fetch = PrefixFetch(each.info.peer, min(saved, MAX_FETCH_PATIENCE_S))
-                        pull, cached = costs.of_pull(fetchable - cached), fetchable
+                        fetch = PrefixFetch(each.info.peer, min(saved, MAX_FETCH_PATIENCE_S), fetchable)
+                        pull, cached = pulling, fetchable
                         break
         step, chunk = costs.step, None
         if worker.info.role == "decode":
@@ -86,7 +92,9 @@ class Estimates:
     def step(self, decode: Worker) -> float:
         others = decode.status.others
         streams = min(len(decode.requests) + others.sequences + 1, decode.info.max_running)
-        context = min(decode.load + others.tokens + self.tokens, decode.info.pool_tokens)
+        context = min(
+            decode.load + others.tokens + self.tokens, decode.info.pool_tokens * decode.info.groups.count
+        )
         return decode.costs.of_streams(streams, context)
 
     def backlog(self, worker: Worker) -> float:

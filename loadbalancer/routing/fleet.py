@@ -83,7 +83,9 @@ class Worker:
 
     def tokens_besides(self, pages: int) -> int:
         """How many tokens fit in the rest of its pool."""
-        return self.info.pool_tokens - pages * self.info.fingerprint.kv.page_size
+        info, page_size = self.info, self.info.fingerprint.kv.page_size
+        room = info.pool_tokens - pages * page_size // info.groups.count
+        return info.groups.longest(room, info.chunk_size, page_size)
 
     def expect_prefill(self, request: str, prefill: PendingPrefill) -> None:
         self.pending[request] = prefill

@@ -36,6 +36,7 @@ def profile_of(router: Router, exemplar: Worker) -> Profile:
         kv_bytes_per_token=info.kv_bytes_per_token,
         prefill=_worker(prefill, on_prefill),
         decode=_worker(decode, on_decode),
+        groups=info.groups,
     )
 
 

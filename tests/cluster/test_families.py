@@ -14,7 +14,7 @@ FLAGS = "--dtype", "float32", "--chunked-prefill-size", 32, "--kv-cache-tokens",
 PROMPTS = [random.Random(length).choices(range(500), k=length) for length in (1, 17, 75)]
 LONGER = [*PROMPTS[-1], 7]
 CACHED = 64  # the full pages that it shares with the prompt before it
-PAGES_PULLED = 1 + 2 + 5 + 1
+PAGES_PULLED, WINDOW_PAGES_PULLED = 1 + 2 + 5 + 1, 1 + 2 + 2 + 1
 
 
 def serve(model, sizes, *flags):
@@ -48,7 +48,8 @@ def test_a_pair_gives_transformers_tokens(tmp_path, family, sizes, numbers_a_tok
     answered, received = serve(model, sizes)
     for prompt, answer in answered:
         assert_greedy(model, prompt, answer)
-    assert received == PAGES_PULLED * 16 * numbers_a_token * 2 * 4  # in 2 layers, of 4 bytes each
+    pages = PAGES_PULLED + (WINDOW_PAGES_PULLED if family == "mistral" else PAGES_PULLED)  # in its 2 layers
+    assert received == pages * 16 * numbers_a_token * 4
 
 
 def test_ranks_may_cut_through_an_fp8_checkpoints_blocks(tmp_path):

@@ -59,6 +59,14 @@ def with_drafting(spans, algorithm):
     return spans and [drafted(each) for each in spans]
 
 
+def in_groups(spans, count):
+    """Fake tensors have no contents, so the cache groups can share their pages."""
+    return spans and [
+        each._replace(windows=[each.pages] * (count - 1), copy_from=list(each.copy_from) * count)
+        for each in spans
+    ]
+
+
 def overlapped(spans):
     """A step that queues the next, and then that one."""
     ahead = [each._replace(tokens=[~at], start=each.end) for at, each in enumerate(spans)]
@@ -102,7 +110,7 @@ STEPS = {
     ),
     "choices": alone(
         [span(Kind.FIRST, 0, 50, [draw(TOP_P, 2, choice) for choice in range(130)])],
-        [span(Kind.STREAM, 50, 1, [draw(TOP_P)], copy_from=9)],
+        [span(Kind.STREAM, 50, 1, [draw(TOP_P)], copy_from=[9])],
     ),
     "scoring": alone(
         *(

@@ -22,7 +22,7 @@ from tests.fake_cuda import tuning
 from tests.fake_cuda.cases import Case, save_models
 from tests.fake_cuda.driver import fake_gpu
 from tests.fake_cuda.gpu import Did
-from tests.fake_cuda.steps import STEPS, VERIFYING_STEPS, with_drafting
+from tests.fake_cuda.steps import STEPS, VERIFYING_STEPS, in_groups, with_drafting
 
 
 class Record(NamedTuple):
@@ -87,7 +87,9 @@ def _serve(case, steps, gpu, models):
         # Streams and prompts have a launch each, which reads at least the smaller share.
         shares = (sum(len(span.pages) for span in spans if _is_prompt(span) == kind) for kind in (0, 1))
         first, gpu.context_bytes = len(gpu.events), page_bytes * min(filter(None, shares))
-        spans, ahead = (with_drafting(each, case.algorithm) for each in (spans, ahead))
+        spans, ahead = (
+            with_drafting(in_groups(each, loaded.groups.count), case.algorithm) for each in (spans, ahead)
+        )
         if case.rank and runner.drafter:  # only the first rank draws drafts
             runner.assist(spans)
         else:

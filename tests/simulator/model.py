@@ -5,6 +5,7 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
+from common.cache_groups import CacheGroups
 from common.fingerprint import Fingerprint, KVFingerprint, TextFingerprint
 from common.messages import Score
 from engine.scheduler.step import Kind, Result, Sample
@@ -15,6 +16,7 @@ FINGERPRINT = Fingerprint(
     KVFingerprint("weights", "config", "float32", PAGE, "layout"), TextFingerprint("tokenizer", "template")
 )
 DIGEST = FINGERPRINT.digest()
+ONE_GROUP = CacheGroups()
 
 
 def with_weights(weights):
@@ -27,6 +29,11 @@ def sample(slot, seed, choice, position):
 
 def score(slot, token):
     return Score(float(hash((slot, token)) % 1000), [])
+
+
+def in_group(group, slots):
+    """Each cache group has other KV for the same tokens."""
+    return [slot if slot in (None, REJECTED) else slot + group for slot in slots] if group else slots
 
 
 class Truth:
@@ -47,7 +54,8 @@ class Truth:
 class Memory:
     """A worker's KV pool."""
 
-    def __init__(self, pages):
+    def __init__(self, pages, groups=ONE_GROUP):
+        self.groups = groups
         self.pages = [[None] * PAGE for _ in range(pages)]
         self.exposed = [0] * pages  # how many holds offer each
         self.born = [0.0] * pages  # when each one's first slot was computed, on whichever worker
@@ -69,18 +77,20 @@ class Memory:
         start, end, drafts = span.start, span.end, span.tokens[1:] if span.kind is Kind.VERIFY else []
         pairs = zip(span.tokens, truth.tokens[start:], strict=False)
         right = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        if span.copy_from is not None:
-            self.copy(span.pages[start // PAGE], self, span.copy_from)
         assert right >= len(span.tokens) - len(drafts), "a step runs the wrong tokens"
-        assert self.read(span.pages)[:start] == truth.slots[:start], "a step reads wrong KV"
         slots = truth.slots[start : start + right] + [REJECTED] * (len(span.tokens) - right)
         written = slots + [None] * (-end % PAGE if span.kind is Kind.HANDOFF else 0)
-        for at, slot in enumerate(written, start):
-            page = span.pages[at // PAGE]
-            assert not self.exposed[page], "a step writes to a page that is on offer"
-            self.pages[page][at % PAGE] = slot
-            if not at % PAGE:
-                self.born[page] = now
+        for group, (table, oldest) in enumerate(zip(span.tables, self._oldest(start), strict=True)):
+            if span.copy_from:
+                self.copy(table[start // PAGE], self, span.copy_from[group])
+            seen = self.read(table[oldest // PAGE :])[oldest % PAGE :][: start - oldest]
+            assert seen == in_group(group, truth.slots[oldest:start]), "a step reads wrong KV"
+            for at, slot in enumerate(in_group(group, written), start):
+                page = table[at // PAGE]
+                assert not self.exposed[page], "a step writes to a page that is on offer"
+                self.pages[page][at % PAGE] = slot
+                if not at % PAGE:
+                    self.born[page] = now
         rows, scores = slots if drafts else slots[-1:] * len(span.draws), []
         if scoring := span.scoring:
             scores = list(map(score, truth.slots[start + scoring.row : end], scoring.tokens))
@@ -97,6 +107,21 @@ class Memory:
             self.exposed[page] += change
             assert self.exposed[page] >= 0, "a page is withdrawn more often than it was offered"
 
-    def check_offer(self, pages, slots):
+    def _oldest(self, position):
+        """The first token that each group's layers attend to."""
+        reach = (
+            each and (position % each + 1 if self.groups.chunked else each) for each in self.groups.windows
+        )
+        return [0, *(max(0, position + 1 - each) if each else 0 for each in reach)]
+
+    def check_offer(self, pages, first, slots):
+        """It has just the pages that the next token attends to."""
+        slots, oldest = [*slots, *[None] * (-len(slots) % PAGE)], self._oldest(len(slots))
+        right = [
+            in_group(group, slots[at : at + PAGE])
+            for at in range(0, len(slots), PAGE)
+            for group, start in enumerate(oldest)
+            if at + PAGE > start
+        ]
         assert all(self.exposed[page] for page in pages), "the transport would refuse a page that is on offer"
-        assert self.read(pages) == [*slots, *[None] * (-len(slots) % PAGE)], "an offer has stray bytes"
+        assert [self.pages[page] for page in pages] == right[first:], "an offer has stray bytes"

@@ -2,10 +2,11 @@
 
 import random
 
+from common.cache_groups import CacheGroups
 from common.costs import Costs
 from common.messages import Sampling, Speculation
 from kvtransfer.protocol import Limits
-from tests.simulator.model import VOCABULARY
+from tests.simulator.model import PAGE, VOCABULARY
 from tests.simulator.world import World
 
 # Either side of the limits: 1.5 s for a short lease, 5 s for a silent worker, 10 s for a load balancer.
@@ -16,6 +17,11 @@ SHORT_LIMITS = [
 ]
 # None; those that make most prompts short; and those that leave room for two tokens beside a stream.
 COSTS = [Costs(), Costs(0.01, 1e-3, 0, 1e-3, 0, 1e-3, 1e-5), Costs(0.01, 0.06, 1e-4, 1e-3, 1e-5, 1e-3, 1e-5)]
+GROUPS = [
+    *[CacheGroups()] * 8,
+    *map(CacheGroups, [(2,), (5, 5), (0, 7, 4)]),
+    CacheGroups((8, 8), chunked=True),
+]
 
 
 def play(seed, trace=None):
@@ -37,9 +43,11 @@ class _Scenario:
     def __init__(self, seed, trace):
         self._rng = rng = random.Random(f"scenario {seed}")
         self._calm = calm = rng.random() < 0.25  # only what is planned happens, so no attempt may fail
+        groups = rng.choice(GROUPS)
+        more = 5 if groups.windows else 0  # pages, so that prompts outgrow their rings
         self._world = world = World(
-            prefill=[rng.randint(4, 12) for _ in range(rng.choice([0, 1, 1, 1, 2, 2]))],
-            decode=[rng.randint(9, 18) for _ in range(rng.choice([1, 2, 2, 3]))],
+            prefill=[rng.randint(4, 12) + more for _ in range(rng.choice([0, 1, 1, 1, 2, 2]))],
+            decode=[rng.randint(9, 18) + more for _ in range(rng.choice([1, 2, 2, 3]))],
             balancers=rng.choice([1, 1, 2]),
             seed=seed,
             trace=trace,
@@ -58,6 +66,7 @@ class _Scenario:
             one_sided=rng.random() < 0.7,
             bad_reads=0 if calm else rng.choice([0, 0.05, 0.3]),
             speculations=self._speculations(),
+            groups=groups,
             restart=rng.choice([None, 0.01, 0.3, 0.3, 1.5]),
         )
         world.fate.note(world.conditions)
@@ -65,7 +74,8 @@ class _Scenario:
             world.harm("short limits")
         self._burst = 10 * (world.conditions.step + world.conditions.latency)  # about one request's life
         self._lasts = 0.0  # until when faults and traffic are planned
-        self._stems = [rng.choices(range(VOCABULARY), k=18) for _ in range(3)]
+        self._longest = 18 + more * PAGE
+        self._stems = [rng.choices(range(VOCABULARY), k=self._longest) for _ in range(3)]
         self._faults = [self._drain, self._change_role] * 2 + [self._drain, self._long_step, self._misreport]
         self._faults += [self._flush]
         if not calm:
@@ -103,7 +113,8 @@ class _Scenario:
 
     def _arrive(self):
         rng, world = self._rng, self._world
-        prompt = rng.choice(self._stems)[: rng.randint(1, 18)] + rng.choices(range(2), k=rng.randint(0, 2))
+        prompt = rng.choice(self._stems)[: rng.randint(1, self._longest)]
+        prompt += rng.choices(range(2), k=rng.randint(0, 2))
         via = rng.choice([at for at, each in enumerate(world.balancers) if each.alive])
         if world.balancers[via].frozen:
             return

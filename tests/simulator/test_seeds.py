@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from common.cache_groups import CacheGroups
 from common.messages import Sampling, Speculation
 from engine.cache.pool import PagePool
 from engine.scheduler.draft_cache import HeadCache
@@ -33,7 +34,7 @@ STATES = [
     "flipped bit", "checksum failure", "read cut short", "broken path", "failing pair", "flush",
     "prompt sent once", "no link to be had",
     "accepted draft", "rejected draft", "pulled draft KV", "flipped bit in draft KV", "drafts past a gap",
-    "draft model catches up",
+    "draft model catches up", "prefill in a ring", "hit past a window", "hit that a window cut short",
     "ending stop", "ending length", "ending cancelled", "ending orphaned", "ending 429",
     *(f"state {each.name}" for each in State),
 ]  # fmt: skip
@@ -68,7 +69,8 @@ def test_the_seeds_reach_the_states_that_matter():
 def test_without_the_quarantine_late_bytes_spoil_a_page(monkeypatch):
     for name in ("quarantine", "clear"):
         monkeypatch.setattr(PagePool, name, lambda pool, pages: None)
-    with pytest.raises(AssertionError, match="a step reads wrong KV"):
+    # Which check meets the spoiled page first depends on what its next owner does.
+    with pytest.raises(AssertionError, match=r"reads wrong KV|a sound page is reported|KV that is marked"):
         play_all(range(SEEDS))
 
 
@@ -80,7 +82,7 @@ def test_without_checksums_a_flipped_bit_is_served(monkeypatch):
 
 def test_without_the_confirmation_reused_pages_are_served(monkeypatch):
     monkeypatch.setattr(model.Memory, "checksum", lambda memory, page: 0)  # which would catch them too
-    monkeypatch.setattr(model.Memory, "flip", lambda memory, page, slot: None)
+    monkeypatch.setattr(model.Memory, "flip", lambda *_: None)
     monkeypatch.setattr(holds, "Closed", lambda hold, unbroken, flushed=False: Closed(hold, True, flushed))
     with pytest.raises(AssertionError, match="a step reads wrong KV"):
         play_all(range(SEEDS))
@@ -92,7 +94,9 @@ def test_naming_a_page_before_its_drafts_are_verified_is_caught(monkeypatch):
         sequence.computed = computed
 
     monkeypatch.setattr(Roster, "advance", advance)
-    monkeypatch.setattr(Sequence, "page_name", lambda sequence, index: f"{sequence.key} {index}".encode())
+    monkeypatch.setattr(
+        Sequence, "page_name", lambda sequence, index, group=0: f"{sequence.key} {index}".encode()
+    )
     monkeypatch.setattr(Node, "check", lambda node: None)
     with pytest.raises(AssertionError, match="a rejected draft's KV is named"):
         world = World(prefill=(), speculations=(Speculation("standalone", 3, exact=True),))
@@ -110,6 +114,16 @@ def test_a_head_must_not_read_a_page_that_was_made_for_another_next_token(monkey
 
     monkeypatch.setattr(HeadCache, "_survey", survey)
     with pytest.raises(AssertionError, match="a head reads wrong KV"):
+        play_all(range(SEEDS))
+
+
+def test_a_window_that_gives_up_a_page_too_soon_is_caught(monkeypatch):
+    def first_pages(groups, position, page_size, real=CacheGroups.first_pages):
+        return real(groups, position + 1, page_size)
+
+    monkeypatch.setattr(CacheGroups, "first_pages", first_pages)
+    monkeypatch.setattr(model.Memory, "check_offer", lambda *_: None)
+    with pytest.raises(AssertionError, match="a step reads wrong KV"):
         play_all(range(SEEDS))
 
 

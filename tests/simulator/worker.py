@@ -15,14 +15,15 @@ from kvtransfer.protocol import Closed, Offer
 from kvtransfer.pulls import Corrupted
 from tests.simulator.clock import Actor
 from tests.simulator.drafts import MODELS, Head
-from tests.simulator.model import FINGERPRINT, PAGE, REJECTED, VOCABULARY, Memory
+from tests.simulator.model import FINGERPRINT, ONE_GROUP, PAGE, REJECTED, VOCABULARY, Memory
 from tests.simulator.network import Process
 from tests.simulator.transfer import Transfer
 
 
 def info(name, role, tokens, fingerprint=FINGERPRINT, networks=("tcp",), address="", **changes):
     fields = {"model": "model", "max_model_len": 10_000, "max_running": 256, "max_queued": 1024}
-    fields |= {"chunk_size": 512, "kv_bytes_per_token": 1 / PAGE} | changes  # so that bytes count pages
+    fields |= {"chunk_size": 512, "groups": ONE_GROUP} | changes
+    fields.setdefault("kv_bytes_per_token", fields["groups"].count / PAGE)  # so that bytes count pages
     algorithm = fields.get("speculation", Speculation()).algorithm
     peer = Peer(name, address, [b""], algorithm if algorithm in MODELS else "")
     return describe(
@@ -38,15 +39,19 @@ class Node(Process, VirtualWorker):
         changes.setdefault("speculation", next(world.speculations))
         described = info(
             name, role, pages * PAGE, fingerprint, address=address, chunk_size=conditions.chunk,
-            max_running=conditions.max_running, max_queued=conditions.max_queued, **changes,
+            max_running=conditions.max_running, max_queued=conditions.max_queued, groups=conditions.groups,
+            **changes,
         )  # fmt: skip
         options = {"limits": conditions.limits, "runs_ahead": conditions.runs_ahead}
         VirtualWorker.__init__(self, self.clock, described, conditions.costs, **options)
         self.counters, self.roster, self.pool = self.core.counters, self.core.roster, self.core.roster.pool
-        self.memory, self.device = Memory(pages), Actor(self.clock, f"{name} gpu")
+        self.memory, self.device = (
+            Memory(self.pool.total, conditions.groups),
+            Actor(self.clock, f"{name} gpu"),
+        )
         self.drafter = None
         if name := described.peer.drafter:
-            self.drafter = MODELS[name](pages, name, self.clock.rng)
+            self.drafter = MODELS[name](self.pool.total, name, self.clock.rng)
             self.drafter.marks = self.pool.draft_marks
         self.steps = []  # the sizes of every step's spans
         self.misreports = False  # it leaves out its evictions, so indexes go stale
@@ -82,16 +87,22 @@ class Node(Process, VirtualWorker):
             {*self.roster.sequences.values(), *self.roster.step, *self.roster.ahead},
             self.core.life.fetches,
         )
-        owned = [page for sequence in owners for page in sequence.pages]
+        owned = [page for sequence in owners for page in self.roster.pages_of(sequence)]
         owned += [page for pages in fetches.outgoing.values() for page in pages]
         owned += [page for fetch in fetches.incoming.values() for page in fetch.pages]
-        unfilled = [page for each in owners for page in each.pages[each.named :]]
+        firsts = self.roster.windows.firsts
+        unfilled = [
+            page
+            for each in owners
+            for table, first in zip((each.pages, *each.windows), (0, *firsts(each.kept_for)), strict=False)
+            for page in table[max(first, each.named) :]
+        ]
         unfilled += [page for fetch in fetches.incoming.values() for page in fetch.pages[fetch.first :]]
-        shared = [each.copy_from for each in owners if each.copy_from is not None]
+        shared = [page for each in owners for page in each.copy_from]
         self.pool.check(owned + shared, unfilled)
         assert {page for page, holds in enumerate(self.memory.exposed) if holds} <= {*owned}
         if len(self.world.balancers) == 1:  # another's request may cross the flush on its way to the source
-            cached = (self.pool.find([name])[0] for name in self.pool.names)
+            cached = self.pool._by_name.values()
             assert all(self.memory.born[page] >= self._flushed for page in cached), "a flush missed a page"
         self._unchecked = False
 
@@ -160,7 +171,7 @@ class Node(Process, VirtualWorker):
         results, states, verified = (
             [],
             [],
-            [page for each in spans if each.kind is Kind.VERIFY for page in each.pages],
+            [page for each in spans if each.kind is Kind.VERIFY for page in each.finished_pages(PAGE)],
         )
         for sequence, span in zip(self.roster.step, spans, strict=True):
             request = self.world.requests[sequence.job.id]
@@ -173,7 +184,10 @@ class Node(Process, VirtualWorker):
             if span.tokens[0] < 0:
                 span = span._replace(tokens=[self._drawn[~span.tokens[0]].token])
                 self.clock.seen["step ahead" if sequence.pending else "step past a stream's end"] += 1
-            self.clock.seen["copied page"] += span.copy_from is not None
+            self.clock.seen["copied page"] += bool(span.copy_from)
+            self.clock.seen["prefill in a ring"] += any(len(each) < len(span.pages) for each in span.windows)
+            self.clock.seen["hit past a window"] += any(self.roster.windows.firsts(sequence.hit * PAGE))
+            self.clock.seen["hit that a window cut short"] += sequence.hit < sequence.branch
             result, slots = self._run_span(span, request.truth)
             results.append(result)
             states += slots[len(slots) - span.drawing_rows :]
@@ -243,7 +257,7 @@ class Node(Process, VirtualWorker):
         elif message.trailer is not None:
             sequence = self.roster.sequences[message.hold]
             slots = self.world.requests[sequence.job.id].truth.slots
-            self.memory.check_offer(message.pages, slots[message.first * PAGE : sequence.computed])
+            self.memory.check_offer(message.pages, message.first, slots[: sequence.computed])
         self._links[link].send(message)
 
     def do_other(self, action):

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from itertools import count, cycle
 
+from common.cache_groups import CacheGroups
 from common.costs import Costs
 from common.messages import Job, Speculation
 from kvtransfer.protocol import Limits
 from tests.simulator.balancer import Balancer
 from tests.simulator.clock import Actor, SeededClock
+from tests.simulator.model import ONE_GROUP
 from tests.simulator.request import Request
 from tests.simulator.worker import Node
 
@@ -29,6 +31,7 @@ class Conditions:
     drain_timeout: float = 60.0
     limits: Limits = LIMITS
     speculations: tuple = (Speculation(),)  # dealt to the workers as they start
+    groups: CacheGroups = ONE_GROUP  # a worker has its pages in each
     # Its surroundings. Times are typical ones, in seconds.
     costs: Costs = UNMEASURED  # what workers report. With none, `auto` leaves every prompt to prefill
     latency: float = 0.0002
@@ -79,7 +82,8 @@ class World:
 
     def exited(self, node):
         if self.conditions.restart is not None:
-            self.fate.after(self.conditions.restart, self.add_worker, node.info.peer.control, node.pool.total)
+            pages = node.pool.total // self.conditions.groups.count
+            self.fate.after(self.conditions.restart, self.add_worker, node.info.peer.control, pages)
 
     # Clients
 

@@ -48,7 +48,7 @@ class PagedAttention:
         assert config.fallback
         scale, window = config.fallback.layers[layer].scale, config.windows[layer]
         return self._kernels.attention(
-            qkv, context.rotation, context.pool, place, context.batch, scale, window
+            qkv, context.rotation, context.pool, *context.batch.for_layer(place), scale, window
         )
 
     def finish(self) -> None:

@@ -51,7 +51,7 @@ class GroupedAttention:
         if self._factors:
             qkv.mul_(self._factors[0])
         out = self._kernels.attention(
-            qkv, context.rotation, context.pool, place, context.batch, self._scale, window
+            qkv, context.rotation, context.pool, *context.batch.for_layer(place), self._scale, window
         )
         return context.group.sum(self._out.forward(out.mul_(self._factors[1]) if self._factors else out))
 
@@ -101,6 +101,6 @@ class LatentAttention:
             x = self._kernels.add_norm(None, first[:, : self._narrow], self._query_norm, LATENT_EPSILON)
         out = self._kernels.latent_attention(
             self._query.forward(x), first[:, self._narrow :], *self._matrices,
-            context.rotation, context.pool, self._place, context.batch, self._form,
+            context.rotation, context.pool, *context.batch.for_layer(self._place), self._form,
         )  # fmt: skip
         return context.group.sum(self._out.forward(out))

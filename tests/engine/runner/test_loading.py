@@ -126,7 +126,7 @@ def test_only_named_tensors_may_go_unused(tmp_path, name, allowed):
     path = save_model(tmp_path, "deepseek_v3") / "model.safetensors"
     save_file(load_file(path) | {name: torch.ones(2)}, path)
     with contextlib.nullcontext() if allowed else pytest.raises(UserError, match=name):
-        assert loaded(tmp_path, speculative_algorithm="off").groups[0].planes == 1
+        assert loaded(tmp_path, speculative_algorithm="off").regions[0].planes == 1
 
 
 def test_an_fp8_cache_halves_the_pool(tiny):

@@ -71,7 +71,7 @@ ROWS = {
     "edit": Row(
         "one stream that quotes or edits",
         prompts.edits,
-        samples=12,
+        samples=24,
         max_tokens=160,
         of_off=2.5,
         of_peer=1.2,

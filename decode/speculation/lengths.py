@@ -7,6 +7,7 @@ from decode.speculation.drafter import Guess
 from engine.scheduler.step import UNDRAFTED
 
 # Shares of a plain step, until they are measured. They are low, so that drafts are tried.
+# A draft costs no more than a stream, and in a large batch that is the smaller.
 FIRST_DRAFT_SHARE, FIRST_PASS_SHARE = 1 / 16, 1 / 8
 
 
@@ -20,7 +21,7 @@ class Prices(NamedTuple):
     @classmethod
     def of(cls, costs: Costs, drafting: DraftCosts, streams: int, context: int) -> Self:
         plain = costs.of_streams(streams, context) or 1e-3
-        draft = drafting.draft or plain * FIRST_DRAFT_SHARE / streams
+        draft = drafting.draft or min(plain * FIRST_DRAFT_SHARE, costs.stream or plain / streams / 2)
         return cls(streams, plain, drafting.verify, draft, drafting.draft_pass or plain * FIRST_PASS_SHARE)
 
     @property

@@ -19,6 +19,8 @@ SLOTS_PER_TOKEN = 4 * len(ORDERS)
 # By a match's length, the odds that it goes on, before a stream has shown its own.
 ODDS = [length**1.5 / 10 for length in range(33)]
 FADING = 0.98  # with each outcome
+# If drafts must be likelier than this, only a long match pays, and that can be found a few tokens late.
+CHOOSY, CHOOSY_STRIDE = 0.5, 4
 
 
 def _keys(last: list[int]) -> list[int]:
@@ -67,7 +69,7 @@ class _Match:
         self._read = len(sequence.output)
         self._in_prompt, self._in_answer = in_prompt, _Index(sequence.output, 0)
 
-    def catch_up(self, sequence: Sequence) -> None:
+    def catch_up(self, sequence: Sequence, stride: int) -> None:
         fresh, self._read = sequence.output[self._read :], len(sequence.output)
         # Each token shows whether the match held, whether or not it was drafted.
         foreseen = sequence.tokens(self.end, self.end + len(fresh)) if self.length else []
@@ -78,7 +80,7 @@ class _Match:
                 self.length = 0
                 break
             self.end, self.length = self.end + 1, min(self.length + 1, len(ODDS) - 1)
-        if not self.length:
+        if not (self.length or self._read % stride):
             self._find(sequence)
 
     def _find(self, sequence: Sequence) -> None:
@@ -109,7 +111,7 @@ class NgramDrafter(Drafter):
 
     def guess(self, sequence: Sequence, most: int, least_chance: float) -> Guess:
         match = sequence.guessing = sequence.guessing or _Match(sequence, self._index_of(sequence.prompt))
-        match.catch_up(sequence)
+        match.catch_up(sequence, CHOOSY_STRIDE if least_chance > CHOOSY else 1)
         if not match.length:
             return Guess([], [])
         factor, chance, chances = match.calibration.factor(), 1.0, []

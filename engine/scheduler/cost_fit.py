@@ -1,6 +1,5 @@
 """Fits a worker's costs to the steps and pulls that it times."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,8 +12,8 @@ MEMORY = 16  # samples of one size, after which older ones fade
 OUTLIER = 4.0  # times the usual: the process was paused, or a kernel compiled
 LEAST = 1e-15  # the price of a term that is lost in the noise; zero means that it was never timed
 RIDGE = 1e-5  # shares the time among terms that the samples cannot tell apart
-# After so many steps without drafts their prices are measured anew, or one slow spell would end drafting.
-DRAFTS_FORGOTTEN_AFTER = 512
+# After so many steps with hardly a draft they are priced anew, or one slow spell would end drafting.
+DRAFTS_FORGOTTEN_AFTER = 128
 PLAIN_TERMS = len(Shape._fields) - len(DraftCosts._fields)
 
 
@@ -29,6 +28,11 @@ def shape_of(spans: Iterable[Span]) -> Shape:
         else:
             tokens, pairs = tokens + count, pairs + attention_pairs(span.start, span.end)
     return Shape(tokens, pairs, streams, context, min(1, drafts), drafts, passes)
+
+
+def lag_of(spans: Iterable[Span]) -> int:
+    """The earlier tokens that a standalone draft model must run first."""
+    return sum(span.start - span.drafting.start for span in spans if span.drafting)
 
 
 class _Fit:
@@ -90,21 +94,23 @@ def _solve(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[n
 class CostFit:
     def __init__(self) -> None:
         self._steps, self._pulls = _Fit(len(Shape._fields)), _Fit(1)
-        self._verified_rows: set[int] = set()
-        self._undrafted = math.inf  # steps since the last with drafts
+        self._verified: set[tuple[int, int]] = set()
+        self._undrafted = 0  # recent steps without drafts. Each one with drafts halves it
 
-    def stepped(self, shape: Shape, seconds: float) -> bool:
+    def stepped(self, shape: Shape, seconds: float, lag: int = 0) -> bool:
         """Whether the costs should be read again now, for the sake of drafts."""
+        if lag > shape.streams:  # catching up happens once, and as a price it would make the next lag longer
+            return False
         if not shape.drafts:
             self._steps.add(shape, seconds)
-            self._undrafted += 1
-            if self._undrafted == DRAFTS_FORGOTTEN_AFTER:
+            self._undrafted = (self._undrafted + 1) % DRAFTS_FORGOTTEN_AFTER
+            if not self._undrafted:
                 self._steps.forget(PLAIN_TERMS)
             return False
-        self._undrafted = 0
-        if (rows := shape.streams + shape.drafts) in self._verified_rows:
+        self._undrafted //= 2
+        if (size := (shape.streams + shape.drafts, lag)) in self._verified:
             return self._steps.add(shape, seconds)
-        self._verified_rows.add(rows)  # the first step of a size records it, and says nothing of the next
+        self._verified.add(size)  # the first step of a size records it, and says nothing of the next
         return False
 
     def pulled(self, tokens: int, seconds: float) -> None:

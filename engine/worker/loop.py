@@ -27,7 +27,7 @@ from common.telemetry.timeline import trace, write_timeline
 from engine.runner.runner import Runner
 from engine.scheduler.actions import Abort, Action, Compile, Disconnect, Entered, Retire, Tell
 from engine.scheduler.core import TICK_S, Core, Incoming
-from engine.scheduler.cost_fit import CostFit, shape_of
+from engine.scheduler.cost_fit import CostFit, lag_of, shape_of
 from engine.scheduler.roster import Handicap
 from engine.scheduler.sequence import Sequence, State
 from engine.scheduler.step import Result, Step
@@ -112,7 +112,7 @@ class Shell:
                         self._lock.wait()
                     continue
                 scheduler.step_ended(self._step(step), monotonic())
-                if self._cost_fit.stepped(shape, monotonic() - began):
+                if self._cost_fit.stepped(shape, monotonic() - began, lag_of(step.spans)):
                     self._refresh_costs()
                 if board:
                     self._lend_cores(board, began)

@@ -99,6 +99,20 @@ def test_lengths_follow_chances_and_fall_to_none_under_load():
     assert lengths([0.55] * 64, 64) == [0] * 64
 
 
+def test_a_full_batch_tries_no_unlikely_drafts_before_it_has_priced_any():
+    costs = Costs(step=0.008, stream=0.0015)
+    assert Prices.of(costs, DraftCosts(), 1, 0).least_chance < 0.1
+    assert Prices.of(costs, DraftCosts(), 16, 0).least_chance > 0.7
+
+
+def test_a_choosy_stream_still_finds_a_long_match():
+    drafter, sequence = NgramDrafter(), stream(list(range(100, 200)), [7])
+    for token in range(100, 116):
+        sequence.append(token)
+        found = drafter.guess(sequence, 1, 0.8)
+    assert found.tokens == [116]
+
+
 def test_a_draft_model_s_passes_and_the_longest_pause_shorten_them():
     assert lengths([0.8], 1, UNDRAFTED, draft_pass=0.003) == [2]
     assert lengths([0.3], 1, UNDRAFTED, draft_pass=0.003) == [0]

@@ -78,3 +78,18 @@ def test_drafts_are_priced_apart_and_measured_anew_after_a_while_without():
         meter.stepped(Shape(0, 0, 1, 0), 0.012)
     assert meter.draft_costs() == DraftCosts()
     assert meter.costs().of_streams(8, 0) == pytest.approx(0.026, rel=0.02)
+
+
+def test_neither_catching_up_nor_a_rare_draft_keeps_a_high_price_alive():
+    meter, plain, drafted = CostFit(), Shape(0, 0, 1, 0), Shape(0, 0, 1, 0, 1, 2, 2)
+    meter.stepped(plain, 0.02)
+    for _ in range(3):
+        meter.stepped(drafted, 0.4, lag=200)
+    assert meter.draft_costs() == DraftCosts()
+    for _ in range(3):
+        meter.stepped(drafted, 0.07)
+    assert any(meter.draft_costs())
+    for step in range(1, 2 * DRAFTS_FORGOTTEN_AFTER):
+        meter.stepped(*((plain, 0.02) if step % 100 else (drafted, 0.03)))
+    verify, draft, draft_pass = meter.draft_costs()
+    assert verify + 2 * (draft + draft_pass) == pytest.approx(0.01, rel=0.02)

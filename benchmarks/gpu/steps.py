@@ -87,7 +87,7 @@ def _idle(name: str, runner: Runner, sizes: Sizes, job: Job) -> Figure:
 
 @torch.inference_mode()
 def transformers_steps(sizes: Sizes) -> Iterator[Figure]:
-    """The same steps in transformers, but for the skewed one, which it would pad."""
+    """The same steps in transformers, but for the verifying ones, and the skewed one, which it would pad."""
     import transformers
 
     with torch.device(sizes.device):

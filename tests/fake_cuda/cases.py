@@ -95,21 +95,25 @@ def _on(cards, name, config, layers=2, rank=0, drafter=None, draft=None, **setti
 
 
 # The first variant on each path is compiled, so the widest models, the likeliest to spill, come first.
+# Many have speculation off, which saves a third of their graphs and leaves out no kernel.
 CASES = [
     *_on([H100], "deepseek-v3-tp8", DEEPSEEK, layers=3, tp=8, drafter="nextn"),
-    *_on([B200], "deepseek-v3-tp8", DEEPSEEK, tp=8),
-    *_on([H100, A100], "deepseek-v2-lite", DEEPSEEK_V2_LITE),
+    *_on([B200], "deepseek-v3-tp8", DEEPSEEK, tp=8, drafter="off"),
+    *_on([H100], "deepseek-v2-lite", DEEPSEEK_V2_LITE),
+    *_on([A100], "deepseek-v2-lite", DEEPSEEK_V2_LITE, drafter="off"),
     *_on([H100], "llama", LLAMA),
     *_on([A100], "llama", LLAMA, drafter="eagle3", draft=LLAMA_EAGLE3),
-    *_on([H100, L40S, B200], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
+    *_on([H100], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8"),
+    *_on([L40S, B200], "llama-row-fp8-kv-fp8", LLAMA | ROW_FP8, kv_cache_dtype="fp8", drafter="off"),
     *_on(
         [H100, L40S],
         "deepseek-v2-lite-widened-fp8-kv-fp8",
         DEEPSEEK_V2_LITE,
         quantization="fp8",
         kv_cache_dtype="fp8",
+        drafter="off",
     ),
-    *_on([H100], "deepseek-v3-deterministic-tp8", DEEPSEEK, tp=8, deterministic=True),
+    *_on([H100], "deepseek-v3-deterministic-tp8", DEEPSEEK, tp=8, deterministic=True, drafter="off"),
     *_on([H100, B200], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8, drafter="off"),
     *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8", drafter="standalone", draft=QWEN2_SMALL),
     *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8", drafter="off"),

@@ -9,7 +9,7 @@ from tests.fake_cuda.steps import VERIFYING_STEPS, alone, prompt, verifying
 from tests.fake_cuda.test_steps import DRAFTER, LAYERS
 from tests.fake_cuda.worker import serve
 
-pytestmark = pytest.mark.cases("llama-h100", "deterministic", "standalone", "eagle3", "nextn")
+pytestmark = pytest.mark.cases("llama-h100", "moe-deterministic", "standalone", "eagle3", "nextn")
 
 
 def passes(events):

@@ -68,7 +68,7 @@ def test_a_deepseek_layer_makes_at_most_20_launches(record, step):
     assert len(graph[first:second]) <= 20, "\n".join(map(repr, graph[first:second]))
 
 
-@pytest.mark.cases("tp8-b200")
+@pytest.mark.cases("tp8-off-b200")
 def test_a_graph_can_sum_through_symmetric_memory(record):
     names = {each.name for each in on_the_device(record.steps["64 streams"][0])}
     assert "symm_mem::multimem_all_reduce_" in names

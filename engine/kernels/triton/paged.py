@@ -132,11 +132,14 @@ class Paged(NamedTuple):
             return self._stream_tiles()
         if self.queries.itemsize > 2:
             return self._chunk_tiles()
+        if not large:
+            return [Tile(32, 32, 8, 2) if dim > 128 else Tile(min(rows, 128), 32, 8 if rows > 64 else 4, 5)]
+        widens = self.cache.itemsize == 1  # which takes registers
         if dim > 128:
-            return [Tile(32, 32, 8, 5 if large else 2)]
-        if rows > 64:
-            return [Tile(128, 64 if large else 32, 8, 5)]
-        return [Tile(rows, 64, 4, 5), Tile(rows, 32, 4, 5)] if large else [Tile(rows, 32, 4, 5)]
+            return [Tile(32, 32, 8, 3 if widens else 5)]
+        if rows == 64:
+            return [Tile(64, 64, 4, 5), Tile(64, 32, 4, 5)]
+        return [Tile(128, 64, 8, 5) if rows > 64 else Tile(32, 64, 8 if widens else 4, 5)]
 
     def _chunk_tiles(self) -> list[Tile]:
         dim, large = self.heads.block_dim, self.card.shared_bytes >= LARGE_SHARED_BYTES

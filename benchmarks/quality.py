@@ -53,6 +53,10 @@ def tokens_a_second(runner: Runner) -> float:
     return STEPS / (time.perf_counter() - start)
 
 
+def reference_text() -> str:
+    return "\n".join(dict.fromkeys(topics.values()))
+
+
 def spread_windows(tokens: list[int], count: int) -> list[list[int]]:
     if not 0 < count <= len(tokens) // WINDOW:
         raise UserError(f"the text has {len(tokens) // WINDOW} windows of {WINDOW} tokens. Change --windows.")
@@ -69,7 +73,7 @@ def main() -> int:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
 
-    text = options.text.read_text("utf-8-sig") if options.text else "\n".join(dict.fromkeys(topics.values()))
+    text = options.text.read_text("utf-8-sig") if options.text else reference_text()
     settings = WorkerSettings(
         model=options.model, dtype="bfloat16", device="cpu", max_model_len=WINDOW, kv_cache_tokens=WINDOW
     )

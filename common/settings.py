@@ -17,7 +17,7 @@ Policy = Literal["cache-aware", "least-load", "round-robin", "random"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 KVDtype = Literal["auto", "fp8"]
-Quantization = Literal["auto", "int8", "fp8"]
+Quantization = Literal["auto", "int4", "int8", "fp8"]
 ModelImpl = Literal["auto", "native", "transformers"]
 Algorithm = Literal["auto", "off", "ngram", "standalone", "eagle3", "nextn"]
 
@@ -73,7 +73,7 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
         "auto", "whose code runs the model; auto takes transformers' where we have none", _model_impl
     )
     dtype: Dtype = flag("auto", "the type of the weights and the KV cache")
-    quantization: Quantization = flag("auto", "8-bit weights; auto follows the checkpoint")
+    quantization: Quantization = flag("auto", "what to round weights to; auto follows the checkpoint")
     activation_dtype: Literal["auto", "fp8", "model"] = flag(
         "auto", "fp8 rounds the inputs of FP8 weights; auto does on a GPU if the checkpoint declares it"
     )

@@ -15,6 +15,7 @@ from ctypes.util import find_library
 from importlib.metadata import distributions
 from pathlib import Path
 
+from benchmarks.peers import q4_0
 from common.errors import UserError
 
 LLAMA_CPP_PYTHON, VLLM, VLLM_ROUTER, NIXL = "0.3.38", "0.32.0", "0.1.17", "1.5.2"
@@ -64,6 +65,15 @@ def gguf(cache: Path, model: Path, dtype: str) -> Path:
             _run(sys.executable, converter, model, *options, PYTHONPATH=scratch)
             partial.rename(converted)
     return converted
+
+
+def gguf_in_4_bits(cache: Path, model: Path, dtype: str) -> Path:
+    rounded = cache / f"{weights_digest(model)}-q4_0.gguf"
+    if not rounded.exists():
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            q4_0.write(llama_source(cache), gguf(cache, model, dtype), partial := Path(scratch, "model.gguf"))
+            partial.rename(rounded)
+    return rounded
 
 
 @functools.cache

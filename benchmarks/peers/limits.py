@@ -42,7 +42,7 @@ class Work(Struct, frozen=True):
     @classmethod
     def of(cls, model: Path) -> "Work":
         config, sizes = read_config(model), model_sizes(str(model), None)
-        if config.dtype not in ITEM_BYTES or config.fp8:
+        if config.dtype not in ITEM_BYTES or config.stored:
             raise UserError(
                 f"the peers need weights in one of {', '.join(ITEM_BYTES)}. Choose another --model."
             )

@@ -49,10 +49,12 @@ class Setup(NamedTuple):
     options: tuple[str, ...] = ()
     chunk: int = 0  # prompt tokens in a step, or 0 for the server's default
     drafter: Drafter | None = None  # without one, the server does not speculate
+    int4: bool = False  # whether its weights are rounded to 4 bits. Only for kvbaton and llama.cpp
 
     def __str__(self) -> str:
         chunks = f"chunks of {self.chunk}" if self.chunk else ""
-        parts = self.dtype, *self.options, chunks, self.drafter.title if self.drafter else ""
+        drafter = self.drafter.title if self.drafter else ""
+        parts = self.dtype, "4 bits" if self.int4 else "", *self.options, chunks, drafter
         return ", ".join(filter(None, parts)) or "defaults"
 
     def kv_bytes(self, work: Work) -> int:
@@ -70,8 +72,9 @@ class Server(NamedTuple):
 
 
 def llama_cpp(bench: Bench, setup: Setup) -> list[Program]:
+    weights = (install.gguf_in_4_bits if setup.int4 else install.gguf)(bench.cache, bench.model, setup.dtype)
     words = [
-        *(install.llama_server(bench.cache), "--model", install.gguf(bench.cache, bench.model, setup.dtype)),
+        *(install.llama_server(bench.cache), "--model", weights),
         *("--alias", bench.model, "--threads", len(bench.cores), "--no-ui"),
         *("--parallel", CLIENTS, "--ctx-size", KV_TOKENS),
         *("--cache-ram", 0),  # saving finished prompts costs time, and none comes twice
@@ -149,6 +152,7 @@ def _vllm(bench: Bench, setup: Setup, cores: list[int], *flags: object) -> Progr
 
 def _kvbaton(bench: Bench, setup: Setup, *flags: str) -> Program:
     speculation = setup.drafter.flags(bench) if setup.drafter else [NO_SPECULATION]
+    flags += ("--quantization=int4",) if setup.int4 else ()
     words = [sys.executable, "-P", "-m", "kvbaton", "up", "--model", bench.model, *speculation, *flags]
     return _listening(words, {"CUDA_VISIBLE_DEVICES": ""})
 

@@ -23,7 +23,6 @@ class Kernels(Protocol[Packed]):
     """
 
     name: str
-    keeps_fp8: bool  # or `pack` widens it to the model's dtype
     choices: Choices
 
     def pack(self, weight: Matrix) -> Packed:

@@ -18,14 +18,13 @@ SCORES_AT_ONCE = 1 << 27
 
 class TorchKernels:
     name = "torch"
-    keeps_fp8 = True
 
     def __init__(self) -> None:
         self.choices = Choices()
 
     def pack(self, weight: Matrix) -> Matrix:
         # On a CPU it may be a view of a larger matrix, or of the checkpoint's file.
-        return weight._replace(values=weight.values.clone()) if weight.values.is_cpu else weight
+        return weight.map(lambda each: each.to(weight.values.device, copy=each.is_cpu))
 
     def embed(self, tokens: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:
         return weight.at(tokens).dense(dtype)

@@ -12,7 +12,7 @@ from common.errors import UserError
 from common.hub import read_json
 from engine.models import unbuilt
 from engine.models.families import Count, Dimensions, Even, Family, Natural, families_of
-from engine.models.fp8 import Fp8, parse_quantization
+from engine.models.quantization import Quantization, parse_quantization
 
 ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
 # These mean the same in every family.
@@ -124,8 +124,9 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     experts: Experts | None = None
     num_nextn_predict_layers: Natural = 0  # stored after the others, and only used to draft tokens
     tensor_names: tuple[tuple[str, str], ...] = ()  # pieces of our names, each with the checkpoint's for it
-    fp8: Fp8 | None = None  # how the checkpoint is stored
-    quantization: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
+    # How the checkpoint is quantized. Under its old name, so that other models keep their digests.
+    stored: Quantization | None = msgspec.field(default=None, name="fp8")
+    quantization: Literal["int4", "int8", "fp8"] | None = None  # what weights are rounded to as they load
     fp8_activations: bool = False  # whether the inputs of FP8 projections are rounded to FP8 too
     dtype: str = "float32"
     fallback: Fallback | None = None
@@ -136,23 +137,32 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
 
     @property
     def weight_format(self) -> str | None:
-        return self.quantization or ("fp8" if self.fp8 else None)
+        return self.quantization or " and ".join(self._stored_formats) or None
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        return self.quantization == "fp8" or (not self.quantization and "fp8" in self._stored_formats)
+
+    @property
+    def _stored_formats(self) -> list[str]:
+        return sorted({each.format for each in self.stored.schemes}) if self.stored else []
 
     def with_quantization(self, quantization: str) -> "ModelConfig":
         """An FP8 checkpoint is served as it is."""
-        if quantization == "auto" or (quantization == "fp8" and self.fp8):
+        if quantization == "auto" or (quantization == "fp8" and self._stored_formats == ["fp8"]):
             return self
         return msgspec.structs.replace(self, quantization=quantization)
 
     def with_activations(self, activation_dtype: str, *, on_gpu: bool) -> "ModelConfig":
         """A CPU gains nothing by rounding activations, so there it takes the flag."""
-        if self.weight_format != "fp8":
+        if not self.has_fp8_weights:
             if activation_dtype == "fp8":
                 raise UserError(
                     "--activation-dtype fp8 needs FP8 weights. Use --quantization fp8, or an FP8 checkpoint."
                 )
             return self
-        declared = on_gpu and self.fp8 is not None and self.fp8.activations
+        schemes = [each for each in self.stored.schemes if each.format == "fp8"] if self.stored else []
+        declared = on_gpu and {each.activations for each in schemes} == {True}
         rounded = declared if activation_dtype == "auto" else activation_dtype == "fp8"
         return msgspec.structs.replace(self, fp8_activations=rounded)
 
@@ -192,7 +202,7 @@ def parse_config(raw: dict[str, Any], hf_quant_config: dict[str, Any] | None = N
     config, *others = (_parse_as(family, raw) for family in families_of(raw))
     if any(other != config for other in others):
         raise ValueError(f"model_type {raw['model_type']!r} and architectures describe different models")
-    return msgspec.structs.replace(config, fp8=parse_quantization(raw, hf_quant_config))
+    return msgspec.structs.replace(config, stored=parse_quantization(raw, hf_quant_config))
 
 
 def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:

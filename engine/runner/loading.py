@@ -108,7 +108,7 @@ def probe_of(
     dtype = _dtype(settings, config, device)
     kernels = choose_kernels(settings.kernels, device, dtype, torch.get_num_threads(), settings.deterministic)
     kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
-    _check_fp8(kernels, device, weights=config.weight_format == "fp8", cache=kv_dtype == FP8)
+    _check_fp8(kernels, device, used=config.has_fp8_weights or kv_dtype == FP8)
     weights = _weights(settings, folder, config, device)
     loader = WeightLoader(config, weights, kernels, dtype, device, group)
     layout = KVLayout.of(config, settings.page_size, kv_dtype.itemsize).per_rank(settings.tp)
@@ -117,7 +117,7 @@ def probe_of(
     choice = choose_draft(settings, folder, config)
     draft = DraftWeights(choice, loader, settings) if choice.config else None
     if draft:
-        _check_fp8(kernels, device, weights=draft.loader.config.weight_format == "fp8", cache=False)
+        _check_fp8(kernels, device, used=draft.loader.config.has_fp8_weights)
     speculation = _speculation(settings, choice.algorithm)
     return Probe(settings, loader, layout, kv_dtype, scales, chunk_size, speculation, draft)
 
@@ -278,10 +278,8 @@ def _dtype(settings: WorkerSettings, config: ModelConfig, device: torch.device) 
     return torch.float32 if (config.dtype, device.type) == ("float16", "cpu") else DTYPES[config.dtype]
 
 
-def _check_fp8(kernels: Kernels[Any], device: torch.device, *, weights: bool, cache: bool) -> None:
-    if weights and not kernels.keeps_fp8:
-        log.warning("FP8 weights are widened on a CPU, so they save nothing. --quantization int8 does.")
-    if (weights or cache) and kernels.name == "triton" and torch.cuda.get_device_capability(device) < (8, 9):
+def _check_fp8(kernels: Kernels[Any], device: torch.device, *, used: bool) -> None:
+    if used and kernels.name == "triton" and torch.cuda.get_device_capability(device) < (8, 9):
         raise UserError(
             "FP8 needs a GPU of compute capability 8.9 or more, such as an L40 or H100. "
             "Use --quantization int8, and leave out --kv-cache-dtype."

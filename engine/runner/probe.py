@@ -241,7 +241,7 @@ def _one_layer_of_each_kind(loader: WeightLoader) -> list[int]:
     tensors = defaultdict[int, set[object]](set)
     for name, shape in weights.shapes.items():
         if found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name):
-            tensors[int(found[1])].add((found[2], shape, weights.is_fp8(name)))
+            tensors[int(found[1])].add((found[2], shape, weights.schemes.get(name)))
     kinds = {(frozenset(each), windows and windows[index]): index for index, each in tensors.items()}
     return sorted(kinds.values())
 

@@ -85,9 +85,10 @@ def _rows(settings: PlanSettings) -> list[TraceRow]:
 def _profile(settings: PlanSettings, given: Given) -> Profile:
     figures = {name: given[f"gpu_{name}"] for name in Gpu._fields if f"gpu_{name}" in given}
     if settings.profile:
-        if settings.model or figures or given.keys() & {"gpu", "tp", "link_bandwidth"}:
+        if settings.model or figures or given.keys() & {"gpu", "tp", "link_bandwidth", "quantization"}:
             raise UserError(
-                "--profile gives the costs. Leave out --model, --tp, --link-bandwidth and the --gpu flags."
+                "--profile gives the costs. "
+                "Leave out --model, --quantization, --tp, --link-bandwidth and the --gpu flags."
             )
         return profiles.read_profile(Path(settings.profile))
     if not settings.model:
@@ -101,7 +102,7 @@ def _profile(settings: PlanSettings, given: Given) -> Profile:
     card = f"a GPU of {gpu.tflops:g} TFLOPS, {gpu.bandwidth:g} GB/s and {gpu.memory:g} GB"
     return profiles.estimate(
         settings.model,
-        profiles.model_sizes(settings.model, settings.revision),
+        profiles.model_sizes(settings.model, settings.revision, settings.quantization),
         settings.gpu.upper() if settings.gpu and not figures else card,
         gpu,
         settings.tp,

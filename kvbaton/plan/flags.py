@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from common.flags import OneOf, between, flag, number, positive, ranks, same_as
-from common.settings import EngineSettings, FrontendSettings
+from common.settings import EngineSettings, FrontendSettings, Quantization
 
 MAX_WORKERS = 1024  # in one fleet
 MAX_REQUESTS = 1_000_000
@@ -39,6 +39,7 @@ class PlanSettings(Struct, frozen=True, kw_only=True):
     profile: str | None = flag(None, "a file saved from a load balancer's /profile")
     model: str | None = flag(None, "with no profile: a name on the hub, or a folder", also="--model-path")
     revision: str | None = same_as(EngineSettings, "revision")
+    quantization: Quantization = same_as(EngineSettings, "quantization")
     gpu: str | None = flag(None, "with --model: the card whose published figures to use", OneOf(tuple(GPUS)))
     gpu_tflops: float | None = flag(None, "for another card: its dense bfloat16 TFLOPS", positive)
     gpu_bandwidth: float | None = flag(None, "its memory's GB/s", positive)

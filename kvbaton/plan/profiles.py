@@ -15,8 +15,10 @@ from common.settings import WorkerSettings
 from engine.cache.grouping import Grouping
 from engine.cache.layout import KVLayout
 from engine.cache.sizing import DEFAULT_FRACTION
+from engine.models.checkpoint.footprint import declared_schemes, weight_bytes
 from engine.models.checkpoint.tensors import weight_shapes
 from engine.models.survey.choice import describe_model
+from engine.parallel.shard import Shard
 from kvbaton.plan.flags import Gpu
 
 MAX_PROFILE_BYTES = 1 << 20
@@ -36,6 +38,7 @@ class Sizes(NamedTuple):
     context: int
     unchosen: int = 0  # parameters of the experts that a token does not go to
     groups: CacheGroups = CacheGroups()
+    saved_bytes: int = 0  # by quantized weights
 
 
 def read_profile(path: Path) -> Profile:
@@ -59,9 +62,11 @@ def read_profile(path: Path) -> Profile:
     return profile
 
 
-def model_sizes(model: str, revision: str | None) -> Sizes:
-    config = describe_model(hub.download(model, revision, hub.CONFIG_FILES))
-    counts = {name: math.prod(shape) for name, shape in weight_shapes(config).items()}
+def model_sizes(model: str, revision: str | None, quantization: str = "auto") -> Sizes:
+    config = describe_model(hub.download(model, revision, hub.CONFIG_FILES)).with_quantization(quantization)
+    shapes = weight_shapes(config)
+    held = weight_bytes(config, shapes, declared_schemes(config, shapes), ITEM_BYTES, Shard())
+    counts = {name: math.prod(shape) for name, shape in shapes.items()}
     routed = sum(count for name, count in counts.items() if ".experts." in name)
     experts, grouping = config.experts, Grouping.of(config)
     layout = KVLayout.of(config, 1, ITEM_BYTES, grouping.size)
@@ -72,15 +77,21 @@ def model_sizes(model: str, revision: str | None) -> Sizes:
         config.max_position_embeddings,
         routed - routed * experts.num_experts_per_tok // experts.num_experts if experts else 0,
         grouping.groups,
+        sum(counts.values()) * ITEM_BYTES - held,
     )
     if fallback := config.fallback:
+        if config.quantization:
+            raise UserError(
+                f"{model} runs through transformers, which cannot round it. Leave out --quantization."
+            )
         return sizes._replace(parameters=fallback.parameters, unchosen=fallback.unchosen)
     return sizes
 
 
 def estimate(model: str, sizes: Sizes, card: str, gpu: Gpu, tp: int, link_gb_per_s: float) -> Profile:
     flops, bandwidth = tp * gpu.tflops * 1e12 * SHARE_OF_FLOPS, tp * gpu.bandwidth * 1e9 * SHARE_OF_BANDWIDTH
-    weights, usable = sizes.parameters * ITEM_BYTES, tp * gpu.memory * 1e9 * DEFAULT_FRACTION["cuda"]
+    weights = sizes.parameters * ITEM_BYTES - sizes.saved_bytes
+    usable = tp * gpu.memory * 1e9 * DEFAULT_FRACTION["cuda"]
     defaults, pool_tokens = WorkerSettings(), int((usable - weights) / sizes.kv_bytes_per_token)
     if pool_tokens < defaults.page_size:
         raise UserError(

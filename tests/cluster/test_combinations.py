@@ -34,6 +34,7 @@ class Precision(NamedTuple):
 PRECISIONS = {
     "float32": Precision(),
     "int8 weights": Precision(("--quantization", "int8")),
+    "int4 weights": Precision(("--quantization", "int4")),
     "fp8 checkpoint": Precision(convert=lambda folder: save_fp8(folder, "small-block")),
     "fp8 activations": Precision(("--quantization", "fp8", "--activation-dtype", "fp8"), one_size=True),
     "fp8 cache": Precision(("--kv-cache-dtype", "fp8"), one_size=True),

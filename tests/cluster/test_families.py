@@ -5,6 +5,7 @@ import random
 import pytest
 
 from engine.kernels.matrix import FP8
+from tests.support.compressed import save_compressed, scheme
 from tests.support.forked import split_cluster
 from tests.support.fp8 import save_fp8, stretch_kv
 from tests.support.models import assert_greedy, in_chunks, make_runner, save_model
@@ -55,6 +56,12 @@ def test_a_pair_gives_transformers_tokens(tmp_path, family, sizes, numbers_a_tok
 def test_ranks_may_cut_through_an_fp8_checkpoints_blocks(tmp_path):
     model = save_model(tmp_path / "model", "deepseek_v3", attention_bias=True)
     for prompt, answer in serve(save_fp8(model, "small-block"), (1, 2))[0]:
+        assert_greedy(model, prompt, answer)
+
+
+def test_ranks_may_cut_through_a_4_bit_checkpoints_groups(tmp_path):
+    model = save_model(tmp_path / "model", "qwen3_moe", moe_intermediate_size=96)
+    for prompt, answer in serve(save_compressed(model, scheme("W4A16_ASYM", group_size=32)), (2, 1))[0]:
         assert_greedy(model, prompt, answer)
 
 

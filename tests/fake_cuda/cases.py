@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer, models
 
-from engine.models.checkpoint.tensors import EMBEDDING, is_projection, weight_shapes
+from engine.models.checkpoint.footprint import declared_schemes
+from engine.models.checkpoint.formats import FORMATS
+from engine.models.checkpoint.tensors import EMBEDDING, weight_shapes
 from engine.models.config import parse_config
 from engine.models.drafts.eagle3_config import eagle3_shapes, parse_eagle3
 from engine.models.drafts.nextn_config import JOINING, nextn_config, nextn_shapes
@@ -71,6 +73,10 @@ LLAMA_EAGLE3 = LLAMA | {
 }
 BLOCK_FP8 = {"quantization_config": DEEPSEEK_V3["quantization_config"]}
 ROW_FP8 = {"quantization_config": {"quant_method": "fbgemm_fp8"}}
+GPTQ_ORDERED = {"quantization_config": {"quant_method": "gptq", "desc_act": True, "sym": False}}
+NVFP4 = {"quantization_config": {"quant_algo": "NVFP4"}}
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+ITEM_BYTES = {"F32": 4, "I32": 4}
 TENSORS_IN_A_FILE = 64
 
 
@@ -117,6 +123,17 @@ CASES = [
     *_on([H100, B200], "qwen3-block-fp8", QWEN3_8B | BLOCK_FP8, drafter="off"),
     *_on([H100], "qwen2-int8", QWEN2_7B, quantization="int8", drafter="standalone", draft=QWEN2_SMALL),
     *_on([A100], "qwen3-int8", QWEN3_8B, quantization="int8", drafter="off"),
+    *_on([A100], "qwen3-moe-nvfp4", QWEN3_MOE | NVFP4, drafter="off"),
+    *_on([H100], "qwen3-moe-mxfp4-int4", QWEN3_MOE | MXFP4, quantization="int4", drafter="off"),
+    *_on(
+        [H100],
+        "qwen3-moe-gptq-ordered-tp2",
+        QWEN3_MOE | GPTQ_ORDERED,
+        tp=2,
+        rank=1,
+        load_format="dummy",
+        drafter="off",
+    ),
     *_on([H100], "qwen3-moe-deterministic-tp4", QWEN3_MOE, deterministic=True, tp=4, rank=3),
     *_on([H100], "mixtral-seeded", MIXTRAL_8X7B | {"max_position_embeddings": 32768}, load_format="dummy"),
     *_on([H100], "mistral-float16", MISTRAL_7B, dtype="float16"),
@@ -149,13 +166,16 @@ def save_models(case, folder):
 
 
 def _stored(config, shapes):
-    tensors = []
+    tensors, schemes = [], declared_schemes(config, shapes)
     for name, shape in shapes.items():
         stored = config.stored_name(name)
-        if config.fp8 and is_projection(name) and name != JOINING:
-            blocks = zip(shape, config.fp8.block or (1, shape[1]), strict=True)
-            scales = [-(-size // block) for size, block in blocks]
-            tensors += [(f"{stored}_scale", "F32", 4, scales), (stored, "F8_E4M3", 1, shape)]
+        if (scheme := schemes.get(name)) and name != JOINING:
+            parts = FORMATS[scheme.format][0].parts(scheme, *shape)
+            tensors += [
+                (stored.removesuffix("weight") + key, types[0], ITEM_BYTES.get(types[0], 1), shapes[0])
+                for key, (types, shapes, optional) in parts.items()
+                if not optional
+            ]
         else:
             tensors.append((stored, "BF16", 2, shape))
     return tensors

@@ -9,7 +9,12 @@ from triton.runtime import interpreter
 
 from engine.kernels.triton.card import H100, Card
 
-TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
+TYPES = {
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float32: torch.float32,
+}
 _patch_lang, _patched_for = interpreter._patch_lang, set()
 
 

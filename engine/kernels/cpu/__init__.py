@@ -2,29 +2,27 @@
 
 import importlib
 import importlib.util
-import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from common.host.board import Board
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
 from engine.kernels.choices import Choices
+from engine.kernels.cpu.panels import Panels, packed
 from engine.kernels.cpu.tape import Slabs, Step, Tape
 from engine.kernels.draws import Draws, Sampled
 from engine.kernels.latent import absorbed_attention
-from engine.kernels.matrix import FP8, Matrix, round_to_fp8
+from engine.kernels.matrix import Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
 from engine.kernels.routing import Routing, choose_experts
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16", "amx"]
 DTYPES = (torch.float32, torch.bfloat16)
-FORMATS = (*DTYPES, torch.int8)  # as csrc/tile.h numbers them
 ARENA_BYTES = 128 * HUGE_PAGE
 
 Made = TypeVar("Made")
@@ -41,18 +39,7 @@ def _module_name(instruction_set: str) -> str:
     return f"engine.kernels.cpu._{instruction_set.replace('-', '_')}"
 
 
-class Panels(NamedTuple):
-    data: Tensor  # [matrix][panel][step][output in the panel][input in the step]
-    scales: Tensor | None  # [matrix][output]
-    matrices: int
-    outputs: int
-    fields: tuple[int, ...]  # its part of a `Linear`
-    rounding: tuple[int, int] | None  # if it rounds its inputs: how many it has, and how many share a scale
-
-
 class CpuKernels:
-    keeps_fp8 = False  # no processor that these are built for can convert it quickly
-
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self.name, self.choices = f"cpu-{instruction_set}", Choices()
         self._c: Any = importlib.import_module(_module_name(instruction_set))
@@ -76,26 +63,7 @@ class CpuKernels:
         return tape.player(), result
 
     def pack(self, weight: Matrix) -> Panels:
-        *stack, outputs, inputs = weight.values.shape
-        dtype = self._dtype if weight.values.dtype == FP8 else weight.values.dtype
-        matrices, width, padding = math.prod(stack), self._c.PANEL, -outputs % self._c.PANEL
-        # As one integer, a step moves in one piece.
-        step, per_step = (torch.int8, 1) if dtype == torch.int8 else (torch.int32, 4 // dtype.itemsize)
-        data = self._allocate(matrices * (outputs + padding) * inputs * dtype.itemsize).view(step)
-        data = data.view(matrices, -1, inputs // per_step, width)
-        for index, panels in enumerate(data):
-            matrix = weight.at(index) if stack else weight
-            values = matrix.values if dtype == torch.int8 else matrix.dense(dtype)
-            values = functional.pad(values, (0, 0, 0, padding)) if padding else values
-            panels.copy_(values.view(step).view(-1, width, inputs // per_step).transpose(1, 2))
-        scales = None
-        if dtype == torch.int8 and weight.scales is not None:
-            scales = functional.pad(weight.scales.view(matrices, outputs), (0, padding))
-        addresses = data.data_ptr(), 0 if scales is None else scales.data_ptr()
-        fields = *addresses, FORMATS.index(dtype), matrices, inputs, outputs
-        data = data.view(dtype).unflatten(3, (width, per_step))
-        rounding = (inputs, weight.input_group) if weight.rounds_inputs else None
-        return Panels(data, scales, matrices, outputs, fields, rounding)
+        return packed(weight, self._c.PANEL, self._allocate)
 
     def _allocate(self, size: int) -> Tensor:
         """Weights lie end to end in huge pages, since a decode step streams through them all."""
@@ -106,7 +74,7 @@ class CpuKernels:
 
     def embed(self, tokens: Tensor, weight: Panels, dtype: torch.dtype) -> Tensor:
         tokens = tokens.int()
-        out = torch.empty(len(tokens), weight.fields[4], dtype=dtype)
+        out = torch.empty(len(tokens), weight.inputs, dtype=dtype)
         self._c.embed(self._bf16, *weight.fields, tokens.data_ptr(), out.data_ptr(), len(out))
         return out
 

@@ -7,6 +7,7 @@ depend on the other rows.
 import triton
 import triton.language as tl
 
+from engine.kernels.triton.codes import widened
 from engine.kernels.triton.operands import fp8_scale
 
 
@@ -63,6 +64,9 @@ def matmul(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    sources_of_columns: tl.tensor,
     out: tl.tensor,
     factors: tl.tensor,
     stride: int,
@@ -75,7 +79,10 @@ def matmul(
     MATRICES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    X_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    FP4: tl.constexpr,
     INPUT_GROUP: tl.constexpr,
     FAN: tl.constexpr,
     GATED: tl.constexpr,
@@ -90,6 +97,9 @@ def matmul(
 
     GROUP is as in `Matrix`, but `scales` is [matrix][group][output]. FAN neighbouring rows of `out` share one
     of `x`. With GATED the weight is [gate | up], and the result is SiLU(gate) times up.
+
+    With a SPAN, `widened` makes each step's weights. `row_scales` and `sources_of_columns` are then the
+    matrix's `factors` and `order`, and INPUTS counts its columns, where X_WIDTH counts those of `x`.
 
     With `factors`, `prepare` has rounded `x` to FP8. With an INPUT_GROUP and no factors, each step does.
     ONE_SCALE says that it is rounded, and that a step's weights, or all gates and all ups, share a scale.
@@ -108,12 +118,17 @@ def matmul(
     # Gates and ups alternate, so that one tile has both of a pair.
     lines = outputs // 2 + outputs % 2 * (OUTPUTS // 2) if GATED else outputs
     lines = tl.where(outputs < OUTPUTS, lines, 0)[:, None]
-    lines_of_weight = weight + (matrix.to(tl.int64) * OUTPUTS + lines) * INPUTS
+    ITEMS: tl.constexpr = INPUTS // 2 if weight.dtype.element_ty == tl.uint8 else INPUTS
+    lines_of_weight = weight + (matrix.to(tl.int64) * OUTPUTS + lines) * ITEMS
+    first_scale = matrix.to(tl.int64) * OUTPUTS * (tl.cdiv(INPUTS, GROUP) if GROUP else 1)
+    if zeros is not None:
+        zeros += first_scale + lines
+    row_scale = tl.load(row_scales + matrix * OUTPUTS + lines) if row_scales is not None else None
     if scales is not None:
-        scales += matrix.to(tl.int64) * OUTPUTS * (tl.cdiv(INPUTS, GROUP) if GROUP else 1)
+        scales += first_scale
         scales += block * (BLOCK_OUT // 2 if GATED else BLOCK_OUT) if ONE_SCALE else lines
     sources = tl.where(real, rows // FAN, 0)[None, :]
-    rows_of_x = x + sources.to(tl.int64) * INPUTS
+    rows_of_x = x + sources.to(tl.int64) * X_WIDTH
 
     # The weight is the left operand, the one that Hopper takes from registers, where 8 bits are widened.
     total = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)
@@ -123,9 +138,20 @@ def matmul(
         first = step * BLOCK_IN
         inputs = first + tl.arange(0, BLOCK_IN)
         inside = (inputs < INPUTS) | (INPUTS % BLOCK_IN == 0)
-        right = tl.load(rows_of_x + inputs[:, None], real[None, :] & inside[:, None], 0.0)
-        left = tl.load(lines_of_weight + inputs[None, :], inside[None, :], 0.0)
-        if GROUP == 0:
+        places, given = inputs, inside
+        if sources_of_columns is not None:
+            places = tl.load(sources_of_columns + matrix * INPUTS + inputs, inside, -1)
+            given = places >= 0
+        right = tl.load(rows_of_x + places[:, None], real[None, :] & given[:, None], 0.0)
+        if SPAN:
+            left = widened(
+                lines_of_weight, scales, zeros, row_scale, first, OUTPUTS, INPUTS, GROUP, SPAN, FP4, BLOCK_IN
+            )
+        else:
+            left = tl.load(lines_of_weight + inputs[None, :], inside[None, :], 0.0)
+        if SPAN:
+            total = tl.dot(left.to(right.dtype), right, total, "ieee")
+        elif GROUP == 0:
             if left.dtype == tl.float32:
                 right = right.to(tl.float32)
             # Hopper adds FP8 products in some 14 bits, so each step's sum is carried on in float32.
@@ -154,7 +180,7 @@ def matmul(
                 right = right.to(out.dtype.element_ty) if INPUT_GROUP else right
                 product = tl.dot(scaled.to(right.dtype), right, input_precision="ieee")
             total += product * factor if INPUT_GROUP else product
-    if scales is not None and GROUP == 0:
+    if scales is not None and GROUP == 0 and SPAN == 0:
         total *= tl.load(scales)
         if factors is not None:
             total *= tl.load(factors + sources)

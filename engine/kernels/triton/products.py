@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engine.kernels.choices import Choices, row_bucket
-from engine.kernels.matrix import FP8, INPUT_GROUP, Matrix
+from engine.kernels.matrix import FP8, INPUT_GROUP, NIBBLES, Matrix
 from engine.kernels.reference import TorchKernels
 from engine.kernels.routing import Routing
 from engine.kernels.triton import libraries, matmul, operands, router, rowwise
@@ -38,7 +38,8 @@ class Products(TorchKernels):
 
     def pack(self, weight: Matrix) -> Matrix:
         """Stores the scales group by group, as cuBLAS takes them, and as a step of our GEMM reads them."""
-        return weight if weight.scales is None else weight._replace(scales=weight.scales.mT.contiguous().mT)
+        weight = weight.map(lambda each: each.to(weight.values.device), ("order",))
+        return weight.map(lambda each: each.mT.contiguous().mT, ("scales", "zeros"))
 
     def linear(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
         rows = row_bucket(len(x))
@@ -53,7 +54,9 @@ class Products(TorchKernels):
         types = f"{_name(x.dtype)} to {_name(out_dtype)}"
         if tile := self.choices.pick(f"linear {_describe(weight)}, {types}, {rows} rows", ways):
             out = x.new_empty(len(x), weight.values.shape[:-1].numel(), dtype=out_dtype)
-            x = x.view(-1, weight.values.shape[-1])
+            x = x.view(-1, weight.shape[-1])
+            if weight.order is not None and weight.order.dim() == 1:  # once, and not in every tile
+                x, weight = x[:, weight.order], weight._replace(order=None, inputs=0)
             self._matmul(tile, x, self._prepare(x, weight, tile), weight, out)
             return out
         if rounded := self._prepare(x, weight):
@@ -75,7 +78,7 @@ class Products(TorchKernels):
         return chosen, shares
 
     def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
-        (tokens, count), (experts, width, inner_width) = chosen.shape, down.values.shape
+        (tokens, count), (experts, width, inner_width) = chosen.shape, down.shape
         rows, each = tokens * count, cdiv(row_bucket(tokens) * count, experts)
         ways = self._tiles(each, x, gate_up, down)
         if (
@@ -141,7 +144,10 @@ class Products(TorchKernels):
         *,
         gated: bool = False,
     ) -> None:
-        *stack, outputs, inputs = weight.values.shape
+        *stack, outputs, inputs = weight.shape
+        # Not every card can load FP8, so the kernel widens such scales from their bits.
+        scales = weight.scales
+        scales = scales.view(torch.int8) if scales is not None and scales.dtype == FP8 else scales
         matrices, rows, blocks = math.prod(stack), len(out), cdiv(outputs, tile.outputs)
         if by_expert:  # each expert in use may leave one tile partly empty
             tiles, heads, fan = min(rows, rows // tile.rows + matrices), 1, rows // len(x)
@@ -153,9 +159,11 @@ class Products(TorchKernels):
             self._arrivals = x.new_zeros(self._card.multiprocessors, dtype=torch.int32)
         (x, factors), (_, order, ends) = rounded or (x, None), by_expert or (None, None, None)
         matmul.matmul[blocks, tiles, heads * splits](
-            x, weight.values, weight.scales, out, factors, len(x), order, ends, rows,
+            x, weight.values, scales, weight.zeros, weight.factors, weight.order,
+            out, factors, len(x), order, ends, rows,
             x.new_empty(sums, dtype=torch.float32), self._arrivals if tile.splits else None, splits,
-            MATRICES=matrices, OUTPUTS=outputs, INPUTS=inputs, GROUP=weight.group,
+            MATRICES=matrices, OUTPUTS=outputs, INPUTS=weight.width, X_WIDTH=inputs, GROUP=weight.group,
+            SPAN=tile.span(weight), FP4=weight.fp4,
             INPUT_GROUP=weight.input_group if weight.rounds_inputs else 0, FAN=fan, GATED=gated,
             ONE_SCALE=tile.has_one_scale(weight),
             BLOCK_MATRICES=next_power_of_2(matrices), BLOCK_ROWS=tile.rows, BLOCK_OUT=tile.outputs,
@@ -165,11 +173,14 @@ class Products(TorchKernels):
 
 
 def _describe(weight: Matrix) -> str:
-    shape, group = (
-        "x".join(map(str, weight.values.shape)),
-        f" by {weight.height}x{weight.group}" if weight.group else "",
-    )
-    return f"{shape} {_name(weight.values.dtype)}{group}{' rounding' if weight.rounds_inputs else ''}"
+    kind = ("fp4" if weight.fp4 else "int4") if weight.values.dtype == NIBBLES else _name(weight.values.dtype)
+    traits = {
+        f" by {weight.height}x{weight.group}": weight.group,
+        " with zeros": weight.zeros is not None,
+        f" ordered in {weight.width}": weight.order is not None,
+        " rounding": weight.rounds_inputs,
+    }
+    return f"{'x'.join(map(str, weight.shape))} {kind}{''.join(name for name, has in traits.items() if has)}"
 
 
 def _name(dtype: torch.dtype) -> str:

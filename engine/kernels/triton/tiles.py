@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv
 
 from engine.kernels.choices import row_bucket
-from engine.kernels.matrix import Matrix
+from engine.kernels.matrix import NIBBLES, Matrix
 from engine.kernels.triton.card import Card
 
 FULL_ENOUGH = 0.8  # of the multiprocessors. Beyond that a split's sums would cost more than it gains
@@ -30,10 +30,16 @@ class Tile(NamedTuple):
 
     def step(self, weight: Matrix) -> int:
         """How many inputs it takes at a time: a cache line of each row of weights, or one group."""
+        if _is_coded(weight):
+            return 64 if self.outputs > 64 or self.rows > 32 else 128
         widened = weight.values.itemsize == 1 and not weight.rounds_inputs
         step = 64 if widened and self.outputs > 64 else 128 // weight.values.itemsize
         least = 32 if weight.rounds_inputs else 16  # that tensor cores take
         return math.gcd(step, weight.group) if weight.group % least == 0 else 32
+
+    def span(self, weight: Matrix) -> int:
+        """See codes.py. 0 for a matrix that the GEMM multiplies as it is stored."""
+        return math.gcd(self.step(weight), weight.group) if _is_coded(weight) else 0
 
     def rounds_for(self, weight: Matrix) -> bool:
         return self.rounds and self.step(weight) == weight.input_group
@@ -48,7 +54,7 @@ class Tile(NamedTuple):
     def fitting_stages(self, x: Tensor, weight: Matrix, card: Card) -> int:
         step = self.step(weight)
         each = step * (self.rows * x.itemsize + self.outputs * weight.values.itemsize)
-        useful = cdiv(weight.values.shape[-1], step) + 1  # more would only keep other programs off the card
+        useful = cdiv(weight.width, step) + 1  # more would only keep other programs off the card
         in_registers = card.capability < (9, 0)  # older cards keep the current stage there
         return min(self.stages, useful, (card.shared_bytes - SPARE_SHARED_BYTES) // each + in_registers)
 
@@ -56,8 +62,12 @@ class Tile(NamedTuple):
         """Up to two programs for each multiprocessor."""
         if not self.splits or programs >= FULL_ENOUGH * card.multiprocessors:
             return 1
-        most = min(MOST_SPLITS, weight.values.shape[-1] // (LEAST_STEPS * self.step(weight)))
+        most = min(MOST_SPLITS, weight.width // (LEAST_STEPS * self.step(weight)))
         return max(1, min(most, 2 * card.multiprocessors // programs))
+
+
+def _is_coded(weight: Matrix) -> bool:
+    return weight.values.dtype == NIBBLES or weight.zeros is not None or weight.order is not None
 
 
 _FIXED, _FLOAT32 = Tile(64, 64, 4, 3, splits=False), Tile(64, 64, 8, 3)

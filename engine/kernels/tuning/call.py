@@ -98,6 +98,8 @@ def _tensors(items: Any) -> Iterator[Tensor]:
     for each in items:
         if isinstance(each, Tensor):
             yield each
+        elif isinstance(each, Matrix):
+            yield each.values  # the type of its scales costs no precision
         elif isinstance(each, Sampled):
             yield from (each.tokens, each.logprobs)
         elif isinstance(each, tuple):

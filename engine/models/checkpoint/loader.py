@@ -1,6 +1,6 @@
 """Turns a checkpoint's tensors into one rank's weights: cut, rounded, joined and packed, a few at a time."""
 
-import math
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
+from engine.kernels.int4 import rounded_to_int4
 from engine.kernels.interface import Kernels
 from engine.kernels.matrix import FP8, Matrix
+from engine.models.checkpoint.footprint import rounding, weight_bytes
 from engine.models.checkpoint.sharding import ALL, part
-from engine.models.checkpoint.tensors import EMBEDDING, HEAD, is_projection
+from engine.models.checkpoint.tensors import is_projection
 from engine.models.checkpoint.weights import Weights
 from engine.models.config import Experts, ModelConfig
+from engine.models.quantization import Scheme
 from engine.parallel.group import ALONE, Group
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -50,9 +55,9 @@ class WeightLoader:
 
     def _cut(self, name: str, rows: slice, columns: slice, dtype: torch.dtype) -> Matrix:
         matrix = self.weights.matrix(name).at(rows)
-        if (narrow := self._rounded_to(name)) and matrix.values.dtype != narrow:
+        if scheme := rounding(self.config, name, self.weights.schemes.get(name)):
             # Whole rows, so that the scales are the same for any number of ranks.
-            matrix = matrix.to(self.device, matrix.values.dtype).quantized(narrow)
+            matrix = _rounded(matrix.to(self.device, matrix.values.dtype), scheme)
         rounds = self.config.fp8_activations and matrix.values.dtype == FP8 and is_projection(name)
         return matrix.columns(columns).to(self.device, dtype)._replace(rounds_inputs=rounds)
 
@@ -70,10 +75,11 @@ class WeightLoader:
         if not count or self.config.mlp_bias:
             return 0
         for name in ("gate_proj", "up_proj", "down_proj"):
-            routed, (dtype, group) = (
-                self._format(f"{prefix}.{owner}.{name}.weight") for owner in ("experts.0", "shared_experts")
+            routed, shared = (
+                self._scheme(f"{prefix}.{owner}.{name}.weight") for owner in ("experts.0", "shared_experts")
             )
-            if routed != (dtype, group) or (count > 1 and experts.moe_intermediate_size % (group or 1)):
+            group = shared.group if shared and count > 1 else 0
+            if routed != shared or experts.moe_intermediate_size % (group or 1):
                 return 0
         return count
 
@@ -108,33 +114,26 @@ class WeightLoader:
             twice = self.config.tie_word_embeddings and self.device.type == "cpu"
             head = self.config.vocab_size * self.config.hidden_size
             return (fallback.parameters + twice * head) * self.dtype.itemsize
-        total = 0.0
-        for name, shape in self.weights.shapes.items():
-            ours = zip(shape, self._part(name), strict=False)
-            count = math.prod(len(range(size)[part]) for size, part in ours)
-            narrow = self._rounded_to(name) or (FP8 if self.weights.is_fp8(name) else None)
-            if narrow is None or (narrow == FP8 and not self.kernels.keeps_fp8) or "kv_b_proj" in name:
-                total += count * self.dtype.itemsize
-            else:
-                block = narrow == FP8 and self.config.fp8 and self.config.fp8.block
-                total += count * (1 + 4 / (block[1] if block else shape[1]))
-        return int(total)
+        shapes, schemes = self.weights.shapes, self.weights.schemes
+        return weight_bytes(self.config, shapes, schemes, self.dtype.itemsize, self.group.shard)
 
     def _joined(self, prefix: str, parts: tuple[str, ...]) -> Matrix:
-        return Matrix.joined([self.matrix(f"{prefix}.{part}.weight") for part in parts], self.dtype)
+        each = [self.matrix(f"{prefix}.{part}.weight") for part in parts]
+        joined = Matrix.joined(each, self.dtype)
+        if joined.scales is None and any(part.scales is not None for part in each):
+            log.warning("%s of %s are not quantized alike, so they are widened", " and ".join(parts), prefix)
+        return joined
 
     def _part(self, name: str) -> tuple[slice, slice]:
         return part(self.group.shard, self.config, name, self.weights.shapes[name])
 
-    def _format(self, name: str) -> tuple[torch.dtype | None, int]:
-        """The 8-bit type that a whole matrix will have, if any, and its `group`."""
-        narrow = self._rounded_to(name)
-        if self.weights.is_fp8(name) and narrow in (None, FP8):
-            return FP8, self.weights.matrix(name).group
-        return narrow, 0
+    def _scheme(self, name: str) -> Scheme | None:
+        """That a whole matrix is kept in."""
+        stored = self.weights.schemes.get(name)
+        return rounding(self.config, name, stored) or stored
 
-    def _rounded_to(self, name: str) -> torch.dtype | None:
-        # The output head is a fifth of a small model's reads, and int8 is fine enough for it.
-        if self.config.quantization == "int8" and (is_projection(name) or name in (EMBEDDING, HEAD)):
-            return torch.int8
-        return FP8 if self.config.quantization == "fp8" and is_projection(name) else None
+
+def _rounded(matrix: Matrix, scheme: Scheme) -> Matrix:
+    if scheme.bits == 4:
+        return rounded_to_int4(matrix, scheme.group)
+    return matrix.quantized(FP8 if scheme.format == "fp8" else torch.int8)

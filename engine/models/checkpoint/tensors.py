@@ -8,7 +8,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 STORED_ROPE = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale")
+ACTIVATION_SCALES = (
+    ".input_scale", ".input_global_scale", ".input_zero_point", ".input_scale_ub", ".activation_scale",
+    ".output_scale",
+)  # fmt: skip
 ATTENTION_SCALES = (".q_scale", ".prob_scale", ".prob_output_scale")
 # As AutoFP8, llm-compressor, ModelOpt and Quark spell them.
 KV_SCALE = re.compile(
@@ -46,9 +49,9 @@ def is_harmless(config: ModelConfig, name: str) -> bool:
         name.endswith(STORED_ROPE)
         # These layers only draft tokens for speculation.
         or (layer and 0 <= int(layer[1]) - config.num_hidden_layers < config.num_nextn_predict_layers)
-        # These say how to round to 8 bits what stays in the model's dtype here.
+        # These say how to round what stays in the model's dtype here.
         or name.endswith(ATTENTION_SCALES)
-        or (config.fp8 and name.endswith(ACTIVATION_SCALES))
+        or (config.stored and name.endswith(ACTIVATION_SCALES))
     )
 
 
@@ -59,7 +62,7 @@ def kv_scale_for(name: str) -> list[tuple[int, str]]:
 
 
 def is_projection(name: str) -> bool:
-    """The matrices that published FP8 checkpoints round: not the vocabulary's, and not a router."""
+    """The matrices that published checkpoints round: not the vocabulary's, and not a router."""
     return name.endswith(("_proj.weight", "_proj_with_mqa.weight"))
 
 

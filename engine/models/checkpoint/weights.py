@@ -1,20 +1,22 @@
 """Where a model's tensors come from: its files, or a seed."""
 
+import contextlib
 import hashlib
 import logging
+import re
 import time
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch.nn import functional
 
 from common.errors import UserError
-from engine.kernels.matrix import FP8, LARGEST, Matrix
-from engine.models import fp8
-from engine.models.checkpoint import tensors
+from engine.kernels.matrix import Matrix
+from engine.models.checkpoint import formats, seeded, tensors
 from engine.models.checkpoint.files import weight_files
+from engine.models.checkpoint.footprint import declared_schemes
 from engine.models.checkpoint.stored import WIDE_TYPES, Reader, Stored, survey
 from engine.models.config import ModelConfig
 from engine.parallel.group import ALONE, Group
@@ -25,6 +27,7 @@ PROGRESS_EVERY_S = 2.0
 DIGEST_BLOCK = 32 << 20
 DIGEST_READ = 256 << 10  # so that it is hashed while it is still in the cache
 UNSCALED = torch.ones(1, 1, dtype=torch.float64)
+INNER = re.compile(r"(.*\.)(?:gate|up)_proj\.\w+")
 MISMATCH = "Check that config.json belongs to these weights."
 
 
@@ -35,26 +38,27 @@ class SeededWeights:
         self, config: ModelConfig, device: torch.device, shapes: tensors.Shapes | None = None
     ) -> None:
         self.shapes = shapes or tensors.weight_shapes(config)
-        self._device, self._config = device, config
+        self._device, self._config, self.schemes = device, config, declared_schemes(config, self.shapes)
 
     def vector(self, name: str) -> torch.Tensor:
-        shape, seed = self.shapes[name], zlib.crc32(self._config.stored_name(name).encode())
-        generator = torch.Generator(self._device).manual_seed(seed)
-        noise = torch.randn(shape, generator=generator, device=self._device)
+        shape = self.shapes[name]
+        noise = torch.randn(shape, generator=self._noise(name), device=self._device)
         return noise.mul_(0.1).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
 
     def matrix(self, name: str) -> Matrix:
-        matrix = Matrix(self.vector(name))
-        if not self.is_fp8(name):
-            return matrix
-        block = self._config.fp8 and self._config.fp8.block
-        return _in_blocks(matrix.values, *block) if block else matrix.quantized(FP8)
+        if (scheme := self.schemes.get(name)) is None:
+            return Matrix(self.vector(name))
+        if scheme.format == "fp8":
+            return seeded.in_fp8(self.vector(name), scheme)
+        rows, columns = self.shapes[name]
+        matrix = seeded.random_codes(scheme, rows, columns, self._noise(name))
+        return _without_inner_order(name, matrix)
 
-    def is_fp8(self, name: str) -> bool:
-        return self._config.fp8 is not None and tensors.is_projection(name)
+    def _noise(self, name: str) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(self._config.stored_name(name).encode()))
 
     def is_stored_as(self, name: str, dtype: torch.dtype) -> bool:
-        return not self.is_fp8(name)
+        return name not in self.schemes
 
     def kv_scale(self, layer: int, kind: str) -> torch.Tensor:
         return UNSCALED
@@ -63,11 +67,9 @@ class SeededWeights:
         return f"seeded on {self._device.type}"
 
 
-def _in_blocks(wide: torch.Tensor, height: int, width: int) -> Matrix:
-    [largest] = functional.max_pool2d(wide.abs()[None], (height, width), ceil_mode=True)
-    scales = (largest / LARGEST[FP8]).repeat_interleave(height, 0)[: len(wide)]
-    values = (wide / scales.repeat_interleave(width, 1)[:, : wide.shape[1]]).to(FP8)
-    return Matrix(values, scales, width, height)
+def _without_inner_order(name: str, matrix: Matrix) -> Matrix:
+    """See `StoredWeights._inner_order`."""
+    return matrix._replace(order=None, inputs=0) if name.endswith(".down_proj.weight") else matrix
 
 
 class StoredWeights:
@@ -81,54 +83,89 @@ class StoredWeights:
         self._reader = Reader()
         self._reported = time.monotonic()
         names = {name: config.stored_name(name) for name in sorted(shapes)}
-        self.stored = {name: left.pop(stored) for name, stored in names.items() if stored in left}
-        self._scales = {name: found for name in self.stored if (found := self._check(name, left))}
+        self._quantized = dict(self._claim_quantized(names, left))
+        self.schemes = {name: each.scheme for name, each in self._quantized.items()}
+        self.stored = {name: self._checked(name, left.pop(key)) for name, key in names.items() if key in left}
+        self.stored |= {name: next(iter(each.parts.values())) for name, each in self._quantized.items()}
         if missing := [stored for name, stored in names.items() if name not in self.stored]:
             raise UserError(
                 f"{paths[0].parent} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
                 + MISMATCH
             )
 
-    def _check(self, name: str, left: dict[str, Stored]) -> tuple[Stored, tuple[int, int]] | None:
-        """For an FP8 tensor, claims its scales, and returns them with what each one covers."""
-        path, stored, shape, kind = self.stored[name]
-        if shape != (implied := self.shapes[name]):
+    def _claim_quantized(
+        self, names: dict[str, str], left: dict[str, Stored]
+    ) -> Iterator[tuple[str, formats.Quantized]]:
+        schemes = self._config.stored.schemes if self._config.stored else []
+        for name, key in names.items() if schemes else ():
+            if len(shape := self.shapes[name]) == 2:
+                with self._explained(name):
+                    found = formats.claim(schemes, key.removesuffix(".weight"), shape, left)
+                if found:
+                    self._drop_empty_bias(name, key, left)
+                    yield name, found
+
+    def _drop_empty_bias(self, name: str, key: str, left: dict[str, Stored]) -> None:
+        """AutoGPTQ gave one to every matrix."""
+        ours, theirs = (each.removesuffix("weight") + "bias" for each in (name, key))
+        if ours not in self.shapes and theirs in left and not self._reader.read(left[theirs]).float().any():
+            del left[theirs]
+
+    @contextlib.contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            stored = self._config.stored_name(name)
+            raise UserError(f"cannot read {stored} in {self.paths[0].parent}: {error}. {MISMATCH}") from None
+
+    def _checked(self, name: str, found: Stored) -> Stored:
+        if found.type not in WIDE_TYPES:
             raise UserError(
-                f"{stored} in {path} has shape {shape}, but config.json implies {implied}. {MISMATCH}"
+                f"{found.name} in {found.path} is {found.type}. Use weights in {', '.join(WIDE_TYPES)}, "
+                "or quantized ones with a quantization_config that describes them."
             )
-        if kind in WIDE_TYPES:
-            return None
-        if kind != "F8_E4M3" or (layout := self._config.fp8) is None or len(shape) != 2:
+        if found.shape != (implied := self.shapes[name]):
             raise UserError(
-                f"{stored} in {path} is {kind}. Use weights in {', '.join(WIDE_TYPES)}, "
-                "or in F8_E4M3 with a quantization_config."
+                f"{found.name} in {found.path} has shape {found.shape}, but config.json implies {implied}. "
+                + MISMATCH
             )
-        for key in (self._config.stored_name(name) + suffix for suffix in fp8.SCALE_SUFFIXES):
-            scales = left.get(key)
-            if scales and scales.type in WIDE_TYPES and (cover := fp8.covered(shape, scales.shape, layout)):
-                return left.pop(key), cover
-        raise UserError(
-            f"{stored} in {path} is FP8, with no float scales by tensor, channel or block. {MISMATCH}"
-        )
+        return found
 
     def vector(self, name: str) -> torch.Tensor:
         """It maps the file, so only the part that is copied out of it is read."""
+        self._note(name)
+        tensor, order = self._reader.read(self.stored[name]), self._inner_order(name)
+        return tensor if order is None else tensor[order]
+
+    def matrix(self, name: str) -> Matrix:
+        if name not in self._quantized:
+            return Matrix(self.vector(name))
+        self._note(name)
+        (scheme, form, parts), (rows, columns) = self._quantized[name], self.shapes[name]
+        with self._explained(name):
+            matrix = form.read(scheme, rows, columns, {key: self._reader.read(parts[key]) for key in parts})
+        order = self._inner_order(name)
+        return _without_inner_order(name, matrix) if order is None else matrix.at(order)
+
+    def _inner_order(self, name: str) -> torch.Tensor | None:
+        """An MLP's inner channels may be in any order, so they take the one that its down_proj needs.
+
+        Then nothing is gathered before that product, and ranks get whole groups of it.
+        """
+        if not (found := INNER.fullmatch(name)) or not (
+            down := self._quantized.get(key := f"{found[1]}down_proj.weight")
+        ):
+            return None
+        groups = down.parts.get("g_idx") or down.parts.get("weight_g_idx")
+        with self._explained(key):
+            return formats.input_order(down.scheme, self._reader.read(groups) if groups else None)
+
+    def _note(self, name: str) -> None:
         self._read.add(name)
         if time.monotonic() - self._reported > PROGRESS_EVERY_S:
             self._reported = time.monotonic()
             log.info("loading weights: %d of %d tensors", len(self._read), len(self.shapes))
-        return self._reader.read(self.stored[name])
-
-    def matrix(self, name: str) -> Matrix:
-        if not self.is_fp8(name):
-            return Matrix(self.vector(name))
-        values, (stored, (height, group)) = self.vector(name), self._scales[name]
-        # Every row gets scales of its own, so that rows can be cut and joined anywhere.
-        scales = self._reader.read(stored).float().reshape(-(-len(values) // height), -1)
-        return Matrix(values, scales.repeat_interleave(height, 0)[: len(values)], group, height)
-
-    def is_fp8(self, name: str) -> bool:
-        return name in self._scales
 
     def is_stored_as(self, name: str, dtype: torch.dtype) -> bool:
         return WIDE_TYPES.get(self.stored[name].type) == dtype

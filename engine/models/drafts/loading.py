@@ -23,7 +23,7 @@ class DraftWeights:
     def __init__(self, choice: DraftChoice, target: WeightLoader, settings: WorkerSettings) -> None:
         algorithm, folder, config, form = choice
         assert config, f"{algorithm} has no weights"
-        if config.weight_format == "fp8":
+        if config.has_fp8_weights:
             config = config.with_activations(settings.activation_dtype, on_gpu=target.device.type == "cuda")
         self._choice, self._target, self._kv_dtype = choice, target, settings.kv_cache_dtype
         self._tokens = None

@@ -144,10 +144,6 @@ def test_yarn_without_any_length_takes_its_familys():
             "MIXED_PRECISION",
         ),
         (
-            LLAMA_8B | {"quantization_config": BLOCK_FP8 | compressed(block_structure=[64, 64])},
-            "sizes of block",
-        ),
-        (
             LLAMA_8B
             | {"quantization_config": compressed() | {"sparsity_config": {"format": "sparse-bitmask"}}},
             "sparsity_config",
@@ -187,8 +183,8 @@ def test_settings_that_are_off_or_unknown_change_nothing():
     [
         (
             "hf_quant_config.json",
-            modelopt("NVFP4"),
-            "hf_quant_config.json: quantization modelopt NVFP4 is not",
+            modelopt("NVFP4_AWQ"),
+            "hf_quant_config.json: quantization modelopt NVFP4_AWQ is not",
         ),
         ("hf_quant_config.json", modelopt("W4A8_AWQ")["quantization"], "W4A8_AWQ is not"),
         ("hf_quant_config.json", {"quantization": 4}, "hf_quant_config.json"),
@@ -227,4 +223,4 @@ def test_a_modelopt_fp8_checkpoint_gives_the_logits_of_its_weights(tmp_path):
     ],
 )
 def test_a_checkpoint_with_only_kv_scales_does_not_pass_for_fp8(quantization):
-    assert parse_config(LLAMA_8B | {"quantization_config": quantization}).fp8 is None
+    assert parse_config(LLAMA_8B | {"quantization_config": quantization}).stored is None

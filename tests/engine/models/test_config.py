@@ -82,11 +82,11 @@ def test_yarn_added_to_a_config_lengthens_its_context():
         (LLAMA_8B | {"rope_parameters": {"full_attention": {}}}, "'by full_attention' is not supported"),
         (LLAMA_8B | {"sliding_window": 8}, "sliding_window = 8"),
         (
-            LLAMA_8B | {"quantization_config": {"quant_method": "awq"}},
-            "awq .* these are: fp8, fbgemm_fp8, compr",
+            LLAMA_8B | {"quantization_config": {"quant_method": "bitsandbytes"}},
+            "bitsandbytes .* these are: awq, compressed-tensors",
         ),
         (LLAMA_8B | {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fp8 e5m2 is not"),
-        (LLAMA_8B | {"quantization_config": compressed(type="int", num_bits=4)}, "compressed-tensors int4"),
+        (LLAMA_8B | {"quantization_config": compressed(type="int", num_bits=3)}, "compressed-tensors int3"),
         (
             LLAMA_8B | {"quantization_config": compressed() | {"transform_config": {"a": 1}}},
             "transform_config",

@@ -82,9 +82,12 @@ def test_rounding_errs_by_half_a_step_of_each_rows_own_range(dtype, most):
     [
         (
             lambda tensors: tensors.pop(f"{DOWN}_scale_inv"),
-            "down_proj.weight .* is FP8, with no float scales",
+            r"down_proj.weight_scale\w* is missing, but fp8 needs F32",
         ),
-        (lambda tensors: tensors.update({f"{DOWN}_scale_inv": torch.ones(3, 3)}), "no float scales"),
+        (
+            lambda tensors: tensors.update({f"{DOWN}_scale_inv": torch.ones(3, 3)}),
+            r"is F32 of shape \(3, 3\), but .* \(1, 2\)",
+        ),
         (lambda tensors: tensors.update({DOWN: tensors[DOWN].float()}), "weight_scale_inv, but config.json"),
         (lambda tensors: tensors.update({DOWN: tensors[DOWN].to(torch.float8_e5m2)}), "is F8_E5M2"),
         (None, "with a quantization_config"),

@@ -5,7 +5,8 @@ import pytest
 
 from common.errors import UserError
 from kvbaton.cli import main as cli
-from kvbaton.plan.profiles import model_sizes
+from kvbaton.plan.flags import GPUS
+from kvbaton.plan.profiles import estimate, model_sizes
 from tests.kvbaton.plan.test_replay import PROFILE
 from tests.support.published import LLAMA_8B, MIXTRAL_8X7B
 
@@ -109,6 +110,19 @@ def test_a_spoilt_profile_is_refused(plan, tmp_path, old, new, message):
     (tmp_path / "profile.json").write_bytes(msgspec.json.encode(PROFILE).replace(old, new))
     with pytest.raises(UserError, match=message):
         plan(*LENGTHS, "--profile", "profile.json")
+
+
+def test_quantized_weights_take_less_memory_and_less_of_each_step(tmp_path):
+    def worker(quantization=None, flag="auto"):
+        (tmp_path / "config.json").write_text(
+            json.dumps(MIXTRAL_8X7B | {"quantization_config": quantization})
+        )
+        return estimate("", model_sizes(str(tmp_path), None, flag), "", GPUS["h100"], 1, 40).decode
+
+    with pytest.raises(UserError, match=r"the weights take 93\.4 GB"):
+        worker()
+    awq, int4, fp8 = worker({"quant_method": "awq"}), worker(flag="int4"), worker({"quant_method": "fp8"})
+    assert awq.costs.step < int4.costs.step < 0.6 * fp8.costs.step
 
 
 def test_a_token_computes_with_its_own_experts_only(tmp_path):

@@ -20,16 +20,20 @@ INLINE void narrow_to_fp8(const char *from, char *to, i64 count, int bf16) {
     }
 }
 
+// Of codes that were extended with their signs.
+INLINE vec fp8_values(words code) {
+    const vec normal = (vec)(((code & 0x7f) << 20) + FP8_REBIAS);
+    // A subnormal was just given a leading one that it does not have, and half its worth.
+    const vec size = choose((words)(normal < splat(FP8_LEAST_NORMAL)), normal + normal - FP8_LEAST_NORMAL, normal);
+    return (vec)((words)size | (code & 0x80000000));
+}
+
 // Exact, in bfloat16 too.
 INLINE void widen_fp8(const char *from, char *to, i64 count, int bf16) {
     for (i64 i = 0; i < count; i += LANES) {
         bytes codes = {0};
         if (count - i >= LANES) codes = *(const bytes *)(from + i);
         else memcpy(&codes, from + i, count - i);
-        const words code = (words)extend(codes);
-        const vec normal = (vec)(((code & 0x7f) << 20) + FP8_REBIAS);
-        // A subnormal was just given a leading one that it does not have, and half its worth.
-        const vec size = choose((words)(normal < splat(FP8_LEAST_NORMAL)), normal + normal - FP8_LEAST_NORMAL, normal);
-        store(to, i, count, bf16, (vec)((words)size | (code & 0x80000000)));
+        store(to, i, count, bf16, fp8_values((words)extend(codes)));
     }
 }

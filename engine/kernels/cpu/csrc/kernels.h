@@ -3,11 +3,18 @@
 #pragma once
 #include "team.h"
 
+// A stack of matrices, each packed as tile.h or codes.h describes.
+typedef struct {
+    const char *panels;
+    const float *factors;  // [matrix][outputs, padded to whole panels], or NULL
+    const int32_t *order;  // [matrix][column]: its input, or -1 for padding. With NULL they are the same
+    i64 format, matrices, inputs, outputs;
+    i64 group, groups, scale_type, has_zeros;  // only for codes
+} Weight;
+
 typedef struct {
     i64 threads, bf16;
-    const char *panels;   // a stack of matrices, each packed as tile.h describes
-    const float *scales;  // [matrix][outputs, padded to whole panels], or NULL
-    i64 format, matrices, inputs, outputs;
+    Weight w;
     const char *x;  // [rows / fan][inputs]
     char *out;      // [rows][outputs]
     i64 out_bf16, rows;
@@ -17,9 +24,7 @@ typedef struct {
 
 typedef struct {
     i64 bf16;
-    const char *panels;  // one matrix, whose rows are looked up
-    const float *scales;
-    i64 format, matrices, inputs, outputs;
+    Weight w;  // one matrix, whose rows are looked up
     const int32_t *tokens;
     char *out;  // [rows][inputs]
     i64 rows;

@@ -4,8 +4,7 @@
 #include <sys/syscall.h>
 #endif
 
-#include "kernels.h"
-#include "tile.h"
+#include "codes.h"
 
 _Static_assert(sizeof(void *) == 8, "arguments are copied as 64-bit fields");
 
@@ -46,8 +45,8 @@ static int play(const Call *call, const Call *end) {
     int failed = 0;
     for (const Call *next = call; call < end && !failed; call++) {
         while (next < end && (next <= call || next->number != number_of_linear)) next++;
-        const Linear *product = next < end && next->linear.matrices == 1 ? &next->linear : NULL;
-        if (product) expect(product->panels, CEIL_DIV(product->outputs, PANEL), panel_bytes(product->format, product->inputs));
+        const Weight *product = next < end && next->linear.w.matrices == 1 ? &next->linear.w : NULL;
+        if (product) expect(product->panels, CEIL_DIV(product->outputs, PANEL), panel_bytes(product));
         else expect(NULL, 0, 0);
 #define CASE(kernel, Arguments) case number_of_##kernel: failed = kernel(&call->kernel); break;
         switch (call->number) { KERNELS(CASE) }

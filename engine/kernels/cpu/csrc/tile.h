@@ -1,6 +1,6 @@
 // The inner product that the GEMM and attention share: a few rows times one panel.
 //
-// A panel is [step][PANEL]. A step is one float32 or int8 of the summed axis, or two bfloat16.
+// A panel is [step][PANEL]. A step is one float32 of the summed axis, or two bfloat16.
 // Each result is summed in step order, so it does not depend on the rows beside it.
 #pragma once
 #include "vector.h"
@@ -9,14 +9,10 @@
 #define PANEL (PANEL_VECS * LANES)
 #define TILE_ROWS 6
 
-enum { F32, BF16, INT8 };  // a panel's format; a `bf16` flag is one of the first two
+enum { F32, BF16, INT8, FP8, INT4, FP4 };  // a panel's format; a `bf16` flag is one of the first two, and codes.h has the rest
 
 // Rows meet a bfloat16 panel as bfloat16 where the processor can multiply those, else as floats.
 INLINE int rows_are_bf16(int format) { return format == BF16 && BF16_DOT; }
-
-INLINE int step_bytes(int format) { return format == INT8 ? PANEL : 4 * PANEL; }
-
-INLINE i64 panel_bytes(int format, i64 inputs) { return (inputs >> (format == BF16)) * step_bytes(format); }
 
 typedef struct {
     const char *rows;
@@ -75,7 +71,6 @@ INLINE void multiply_columns(const Tile *t, const int rows, const int first, con
 #endif
     for (; step < t->steps; step++, ahead += advance) {
         const words *column = (const words *)t->panel + step * PANEL_VECS + first;
-        const bytes *small = (const bytes *)t->panel + step * PANEL_VECS + first;
         UNROLL for (int stream = 0; stream < vecs; stream++) __builtin_prefetch(ahead + stream * gap, 0, 2);
 #if BF16_DOT
         if (bf16) {
@@ -90,8 +85,7 @@ INLINE void multiply_columns(const Tile *t, const int rows, const int first, con
         UNROLL for (int half = 0; half <= bf16; half++) {
             vec weights[PANEL_VECS];
             UNROLL for (int v = 0; v < vecs; v++)
-                weights[v] = format == INT8 ? __builtin_convertvector(extend(small[v]), vec)
-                                            : (vec)(!bf16 ? column[v] : half ? column[v] & 0xffff0000 : column[v] << 16);
+                weights[v] = (vec)(!bf16 ? column[v] : half ? column[v] & 0xffff0000 : column[v] << 16);
             UNROLL for (int r = 0; r < rows; r++) {
                 vec x = splat(((const float *)(t->rows + r * t->row_bytes))[(step << bf16) + half]);
                 UNROLL for (int v = 0; v < vecs; v++) sums[r][v] = fma_vec(x, weights[v], sums[r][v]);
@@ -110,7 +104,7 @@ INLINE void multiply_rows(const Tile *t, const int rows, const int format) {
 // One copy of the loop for each row count and format keeps the sums in registers.
 static __attribute__((noinline, unused)) void multiply(const Tile *t, int rows, int format) {
 #define ROWS(n) \
-    case n: format == INT8 ? multiply_rows(t, n, INT8) : format ? multiply_rows(t, n, BF16) : multiply_rows(t, n, F32); break;
+    case n: format ? multiply_rows(t, n, BF16) : multiply_rows(t, n, F32); break;
     switch (rows) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
 #undef ROWS
 }

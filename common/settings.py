@@ -26,14 +26,51 @@ _policy = OneOf(get_args(Policy), {"cache_aware": "cache-aware", "round_robin": 
 _kv_dtype = OneOf(get_args(KVDtype), {"fp8_e4m3": "fp8"})
 _algorithm = OneOf(get_args(Algorithm), {"none": "off", "mtp": "nextn", "draft_model": "standalone"})
 _model_impl = OneOf(get_args(ModelImpl), {"sglang": "native", "vllm": "native"})
-_tool_format = OneOf(
-    ("auto", "hermes", "llama3", "mistral", "deepseek"),
-    {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
-    | dict.fromkeys(("deepseekv3", "deepseekv31", "deepseek_v3", "deepseek_v31"), "deepseek"),
+
+
+def _parsers(names: dict[str, str]) -> OneOf:
+    """From our names to those of vLLM and SGLang. Under `auto` are the formats that are only learnt."""
+    return OneOf(tuple(names), {alias: name for name, aliases in names.items() for alias in aliases.split()})
+
+
+TOOL_PARSERS = _parsers(
+    {
+        "auto": "apertus apertus2509 cohere_command3 cohere_command4 dots ernie45 functiongemma gigachat3 "
+        "granite-20b-fc hunyuan hunyuan_a13b hy_v3 inkling internlm interns1 jamba kimi_k3 longcat minicpm5 "
+        "minimax minimax-m3 minimax_m3 muse olmo3 poolside_v1 seed_oss solar_open2 spark25 step3 "
+        "trinity xlam",
+        "hermes": "granite4 qwen qwen25",
+        "llama3": "llama3_json llama4_json",
+        "mistral": "",
+        "deepseek": "deepseekv3 deepseekv31 deepseek_v3 deepseek_v31",
+        "deepseekv32": "deepseek_v32",
+        "deepseekv4": "deepseek_v4",
+        "qwen3_coder": "mimo qwen3_xml step3p5",
+        "glm": "glm45 glm47",
+        "minimax_m2": "minimax-m2",
+        "kimi_k2": "",
+        "gpt-oss": "openai",
+        "gemma4": "",
+        "pythonic": "llama4_pythonic",
+        "lfm2": "",
+        "granite": "",
+        "phi4_mini_json": "",
+    }
 )
-_reasoning_format = OneOf(
-    ("auto", "think", "none"),
-    dict.fromkeys(("deepseek-r1", "deepseek-v3", "deepseek_r1", "qwen3", "qwen3-thinking"), "think"),
+REASONING_PARSERS = _parsers(
+    {
+        "auto": "cohere_command3 cohere_command4 granite holo2 hunyuan hunyuan_a13b hy_v3 inkling kimi_k3 "
+        "minimax-append-think minimax-m3 minimax_m2_append_think minimax_m3 muse poolside_v1 solar_open2",
+        "think": "deepseek-r1 deepseek-v3 deepseek-v4 deepseek_r1 deepseek_v3 deepseek_v4 ernie45 glm45 "
+        "glm47 interns1 kimi_k2 mimo minimax minimax_m2 nemotron_3 nemotron_v3 olmo3 qwen3 qwen3-thinking "
+        "step3 step3p5",
+        "mistral": "",
+        "gpt-oss": "openai_gptoss",
+        "gemma4": "",
+        "kimi": "",
+        "seed_oss": "",
+        "none": "",
+    }
 )
 
 
@@ -157,8 +194,8 @@ class FrontendSettings(Settings, frozen=True, kw_only=True):
     auto_balance: bool = flag(False, "change workers' roles as the traffic shifts")
     failover_timeout: float = flag(20.0, "seconds to wait when no worker is left", flags.seconds)
     chat_template: str | None = flag(None, "a Jinja file of up to 1 MiB (default: the model's)")
-    tool_call_parser: str = flag("auto", "the format of tool calls; auto follows the template", _tool_format)
-    reasoning_parser: str = flag("auto", "whether <think> text becomes reasoning_content", _reasoning_format)
+    tool_call_parser: str = flag("auto", "a format of tool calls, beside any that is learnt", TOOL_PARSERS)
+    reasoning_parser: str = flag("auto", "the markers of reasoning; auto learns them", REASONING_PARSERS)
     log_prompts: bool = flag(False, "log each request's prompt")
     request_memory: int = flag(512, "the MiB that all requests may take together", between(1, 1 << 20))
     response_store: str = flag("memory", "where responses are stored: memory, or a redis:// URL", flags.redis)

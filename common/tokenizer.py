@@ -41,6 +41,7 @@ class TextFiles(msgspec.Struct, frozen=True):
     sampling: Sampling = Sampling(temperature=1.0)  # for a request that does not say
     tool_template: str | None = None  # for a chat with tools, if the model has one apart
     split_special_tokens: bool = False  # the one setting that tokenizer.json cannot hold
+    response_template: str | None = None  # as JSON: how its tokenizer says that replies are parsed
 
     def fingerprint(self) -> TextFingerprint:
         vocabulary = self.tokenizer, self.end_tokens
@@ -67,6 +68,7 @@ def read_text_files(folder: Path) -> TextFiles:
     chat = loaded.chat_template
     named = chat if isinstance(chat, dict) else {"default": chat}
     templates = {name: source for name, source in named.items() if isinstance(source, str)}
+    replies = read_json(folder / "tokenizer_config.json").get("response_template")
     return TextFiles(
         _with_the_files_own_stages(loaded.backend_tokenizer.to_str(), folder),
         templates.get("default"),
@@ -75,6 +77,7 @@ def read_text_files(folder: Path) -> TextFiles:
         sampling,
         templates.get("tool_use"),
         bool(loaded.split_special_tokens),
+        msgspec.json.encode(replies).decode() if replies else None,
     )
 
 

@@ -11,12 +11,15 @@ from fastapi import Request, Response
 from common.messages import Job
 from common.profile import Profile
 from common.telemetry.logs import redact
+from loadbalancer.budget import Budget
 from loadbalancer.dispatch.dispatcher import Deliver, GiveUp
-from loadbalancer.errors import unavailable
+from loadbalancer.errors import ApiError, unavailable
 from loadbalancer.events import Events
 from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.generation.answers import Served
 from loadbalancer.routing.fleet import Worker
 from loadbalancer.routing.profiling import profile_of
+from loadbalancer.text.template import Template
 
 PROBE_S = 20
 Json = dict[str, Any]
@@ -111,6 +114,7 @@ async def profile(frontend: Frontend, http: Request) -> Profile:
 
 async def model_info(frontend: Frontend, _: Request) -> Json:
     info = _any_decode(frontend).info
+    served = frontend.served(info.model, Budget())
     return {
         "model_path": info.model,
         "tokenizer_path": info.model,
@@ -119,7 +123,22 @@ async def model_info(frontend: Frontend, _: Request) -> Json:
         "weight_version": info.fingerprint.kv.weights,
         "has_image_understanding": False,
         "has_audio_understanding": False,
+        "chat_format": await asyncio.to_thread(_chat_format, served),
     }
+
+
+def _chat_format(served: Served) -> Json:
+    try:
+        form, calls_from, thought_from = Template(served.text.files, served.style).learnt(lambda: None)
+    except ApiError as error:
+        return {"tool_calls": None, "reasoning": None, "error": str(error)}
+    calls = form.calls and {
+        "source": calls_from,
+        "example": form.calls[0].written([("tool_name", {"text": "value", "number": 1})]).strip(),
+        "formats": msgspec.to_builtins(form.calls),
+    }
+    thought = form.thought and {"source": thought_from, "opener": form.thought[0], "closer": form.thought[1]}
+    return {"tool_calls": calls or None, "reasoning": thought}
 
 
 async def server_info(frontend: Frontend, _: Request) -> Json:

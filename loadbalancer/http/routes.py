@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 
-from loadbalancer.http import admin, dialects, info, stored, tokens
+from loadbalancer.http import admin, dialects, info, parsing, stored, tokens
 from loadbalancer.http.access import Need
 from loadbalancer.http.dialects.responses import ResponseReply
 from loadbalancer.http.exchange import Exchange
@@ -53,6 +53,10 @@ ROUTES = [
               tokens.TokenizeRequest, tokens.Tokenized),
     HttpRoute("POST", "/detokenize", "api", "Tokens to text", tokens.detokenize,
               tokens.DetokenizeRequest, tokens.Detokenized),
+    HttpRoute("POST", "/parse_function_call", "api", "The tool calls in a text", parsing.parse_function_call,
+              parsing.CallsRequest, parsing.ParsedCalls),
+    HttpRoute("POST", "/separate_reasoning", "api", "The reasoning in a text", parsing.separate_reasoning,
+              parsing.ReasoningRequest, parsing.Separated),
     HttpRoute("GET", "/v1/models", "api", "The models", info.models),
     HttpRoute("GET", "/v1/models/{name:path}", "api", "One model", info.model),
     HttpRoute("GET", "/model_info /get_model_info", "api", "The model, as SGLang describes it",

@@ -23,6 +23,13 @@ MAX_TOKENS = 1 << 21
 RUN_TOKENS = 1 << 14
 
 
+class ErrandRequest(Body):
+    model: str | None = None
+
+    def write(self, reply: Written, served: Served) -> None:
+        raise NotImplementedError
+
+
 class Tokenized(Struct):
     count: int
     max_model_len: int
@@ -30,8 +37,7 @@ class Tokenized(Struct):
     token_strs: list[str] | None
 
 
-class TokenizeRequest(Conversation):
-    model: str | None = None
+class TokenizeRequest(Conversation, ErrandRequest):
     prompt: str | None = None
     add_special_tokens: bool | None = None  # by default to a prompt, and not to messages
     return_token_strs: bool = False
@@ -55,8 +61,7 @@ class Detokenized(Struct):
     prompt: str
 
 
-class DetokenizeRequest(Body):
-    model: str | None = None
+class DetokenizeRequest(ErrandRequest):
     tokens: list[StrictInt] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
     def write(self, reply: Written, served: Served) -> None:
@@ -67,7 +72,7 @@ class Counted(Struct):
     input_tokens: int
 
 
-class CountTokensRequest(CountRequest):
+class CountTokensRequest(CountRequest, ErrandRequest):
     def write(self, reply: Written, served: Served) -> None:
         text, check = served.text, served.budget.check
         prompt = Template(text.files, served.style).render(self.chat(), check)
@@ -76,26 +81,21 @@ class CountTokensRequest(CountRequest):
 
 
 async def count(frontend: Frontend, http: Request) -> Response:
-    return _Errand(frontend, http, CountTokensRequest)
+    return Errand(frontend, http, CountTokensRequest)
 
 
 async def tokenize(frontend: Frontend, http: Request) -> Response:
-    return _Errand(frontend, http, TokenizeRequest)
+    return Errand(frontend, http, TokenizeRequest)
 
 
 async def detokenize(frontend: Frontend, http: Request) -> Response:
-    return _Errand(frontend, http, DetokenizeRequest)
+    return Errand(frontend, http, DetokenizeRequest)
 
 
-class _Errand(Response):
+class Errand(Response):
     """It needs no worker, but queues and spends as a generation does."""
 
-    def __init__(
-        self,
-        frontend: Frontend,
-        http: Request,
-        schema: type[TokenizeRequest | DetokenizeRequest | CountTokensRequest],
-    ) -> None:
+    def __init__(self, frontend: Frontend, http: Request, schema: type[ErrandRequest]) -> None:
         super().__init__()
         self._frontend, self._http, self._schema = frontend, http, schema
 

@@ -3,103 +3,79 @@
 import json
 from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from loadbalancer.text.formats import TOOL_FORMATS
-from loadbalancer.text.lark import calls_or_answer, literal, thought_then_answer
+from loadbalancer.text.arguments import ANY_OBJECT, Arguments, json_grammar, relaxed
+from loadbalancer.text.formats import Calls, Format
+from loadbalancer.text.lark import Rules, calls_or_answer, literal, thought_then_answer
 from loadbalancer.text.parser import Thinking
+from loadbalancer.text.schemas import Json
 
-# With free spacing, a model can write blanks until its tokens run out.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Or each mask would work out all the text that must follow: for `a{200000}`, 100 MB and 0.1 s an answer.
 # The option holds for the grammars beside this one.
 NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
-def grammar_of(kind: str, value: Any, thinking: Thinking, special: dict[str, int]) -> str:
-    """It binds only what follows a thought. No text matches the markers that are `special` tokens."""
-    if kind == "auto":
-        grammars = _calls_or_answer(thinking, special, **value)
+def grammar_of(kind: str, value: Any, described: Json, thinking: Thinking, special: dict[str, int]) -> str:
+    """It binds only what follows a thought. `described` is the model's format."""
+    form, rules = msgspec.convert(described, Format), Rules(special)
+    if kind == "calls":
+        grammars = _calls(rules, form, thinking, **value)
     else:
-        thought = [] if thinking == "never" else [_lark(thought_then_answer(thinking, special))]
-        answer, *parts = _grammars(kind, value)
-        grammars = [*thought, answer | {"name": "answer"}, *parts]
+        grammars = [_answer(kind, value)]
+        if thinking != "never" or form.answer_openers:
+            grammars.insert(0, _lark(thought_then_answer(rules, form, thinking)))
     return json.dumps({"grammars": [*grammars, NO_FORCING]})
 
 
-def _grammars(kind: str, value: Any) -> list[dict[str, Any]]:
+def _answer(kind: str, value: Any) -> Json:
     match kind:
         case "json":
-            return [_json(json.loads(value) if isinstance(value, str) else value)]
+            grammar = json_grammar(json.loads(value) if isinstance(value, str) else value)
         case "regex":
-            return [_lark(f"start: /{regex_to_lark(value, 'dw')}/")]
+            grammar = _lark(f"start: /{regex_to_lark(value, 'dw')}/")
         case "choice":
-            return [_lark(f"start: {' | '.join(map(literal, value))}")]
-        case "grammar":
+            grammar = _lark(f"start: {' | '.join(map(literal, value))}")
+        case _:
             try:
-                return [_lark(any_to_lark(value))]
+                grammar = _lark(any_to_lark(value))
             except Exception as error:  # it raises nothing narrower
                 raise ValueError(f"it is neither GBNF nor Lark: {error}") from None
-    # Each tool's schema is a grammar of its own, so that its references stay its own.
-    heads = (literal(f'{{"name": {literal(name)}, "arguments": ') for name in value)
-    calls = " | ".join(f'{head} @tool{number} "}}"' for number, head in enumerate(heads))
-    more = '(", " call)*' if kind == "calls" else ""
-    tools = [_arguments(schema, f"tool{number}") for number, schema in enumerate(value.values())]
-    return [_lark(f'start: "[" call {more} "]"\ncall: {calls}'), *tools]
+    return grammar | {"name": "answer"}
 
 
-def _calls_or_answer(
+def _calls(
+    rules: Rules,
+    form: Format,
     thinking: Thinking,
-    special: dict[str, int],
     *,
-    tools: dict[str, Any],
+    tools: Json,
     strict: list[str],
     several: bool,
+    required: bool,
     answer: Any,
-    tool_format: str,
-    markers: dict[str, int],
-) -> list[dict[str, Any]]:
-    """`tools` has the schemas of the `strict` ones. With no schema for the `answer`, that is free text."""
-    own = {name: f"tool{number}" for number, name in enumerate(strict)}
-    parts = [_arguments(tools[name], grammar) for name, grammar in own.items()]
-    parts.append(_arguments({"type": "object"}, "loose"))
-    if answer is not None:
-        parts.append(_grammars("json", answer)[0] | {"name": "answer"})
+) -> list[Json]:
+    """`tools` has the schemas that bind. With no schema for the `answer`, that is free text."""
+    arguments, schemas = Arguments(rules), {}
+    for name, schema in tools.items():
+        schema = (schema or {"additionalProperties": False}) | ANY_OBJECT
+        schemas[name] = schema if name in strict else relaxed(schema)
+
+    def rules_of(calls: Calls) -> dict[str, str]:
+        return {name: arguments.rule(schemas[name], calls.pairs, strict=name in strict) for name in tools}
+
     source = calls_or_answer(
-        TOOL_FORMATS[tool_format],
-        {name: own.get(name, "loose") for name in tools},
+        rules,
+        form,
         thinking,
-        special | markers,
-        beside="text" if answer is None else "json",
+        rules_of,
+        "none" if required else "text" if answer is None else "json",
         several=several,
     )
-    return [_lark(source), *parts]
+    return [_lark(source), *arguments.grammars, *([] if answer is None else [_answer("json", answer)])]
 
 
-def _arguments(schema: Any, name: str) -> dict[str, Any]:
-    schema = (schema or {"additionalProperties": False}) | {"type": "object"}
-    if _takes_other_keys(schema):
-        # llguidance would take "\u0063ity" for one of them, and leave the value of `city` free.
-        schema = {"x-guidance": SPACING | {"json_allowed_escapes": 'nrbtf\\"'}} | schema
-    return _json(schema) | {"name": name}
-
-
-def _takes_other_keys(schema: Any) -> bool:
-    """Whether any object in it names some keys and allows more."""
-    if isinstance(schema, dict):
-        named = schema.get("properties") or schema.get("patternProperties")
-        if named and schema.get("additionalProperties") is not False:
-            return True
-        schema = list(schema.values())
-    return isinstance(schema, list) and any(map(_takes_other_keys, schema))
-
-
-def _json(schema: Any) -> dict[str, Any]:
-    if not isinstance(schema, dict):
-        raise ValueError("a schema must be a JSON object")
-    return {"json_schema": {"x-guidance": SPACING} | schema}
-
-
-def _lark(source: str) -> dict[str, Any]:
+def _lark(source: str) -> Json:
     return {"lark_grammar": source}

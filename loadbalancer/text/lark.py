@@ -6,145 +6,174 @@ matches, and any other goes on for as long as it can, with no way back.
 """
 
 import json
+import re
+from collections.abc import Callable
+from typing import Literal
 
-from loadbalancer.text.formats import ARGUMENT_KEYS, BARE_START, END_THINK, THINK, ToolFormat
-from loadbalancer.text.parser import Beside, Thinking
+from loadbalancer.text.formats import HOLES, INDEX, NAME, Calls, Format
+from loadbalancer.text.parser import Thinking
+from loadbalancer.text.reading.patterns import bare_start
 
 COMMON = [
     "ANY: /(?s:.*)/",
     r"BLANK: /[\s\x1c-\x1f]/",  # as Python has them
-    r"GAP: /[ \n]{1,2}/",
+    "BLANKS: BLANK*",
+    r"GAP: /[ \n]{1,3}/",
     r"NEWLINES: /\n{1,2}/",
+    "ID: /[a-zA-Z0-9_]{1,32}/",
+    "INDEX: /[0-9]{1,4}/",
 ]
+_TERMINALS = dict.fromkeys(HOLES, "ID") | {INDEX: "INDEX"}
+_LEXEME = re.compile(r"«\w+»|\w+|\s+|.")
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
+
+Answer = Literal["text", "json", "none"]  # what there may be in place of calls
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class _Rules:
+class Rules:
     def __init__(self, special: dict[str, int]) -> None:
-        self._special, self._lines = special, list(COMMON)
+        """No text matches the markers that are `special` tokens."""
+        self._special, self._names = special, dict[tuple[str, str], str]()
+        self._recursive: list[str] = []
+        longest_first = sorted(special, key=len, reverse=True)
+        self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
 
-    def add(self, name: str, *choices: str) -> str:
-        self._lines.append(f"{name}: {' | '.join(choices)}")
+    def rule(self, *choices: str, kind: str = "rule") -> str:
+        """Its name. A rule that is asked for again is not written again."""
+        return self._names.setdefault((kind, " | ".join(choices)), f"{kind}{len(self._names)}")
+
+    def recursive(self, choices: Callable[[str], list[str]]) -> str:
+        """`choices` is given the rule's own name."""
+        name = f"recursive{len(self._recursive)}"
+        self._recursive.append(f"{name}: {' | '.join(choices(name))}")
         return name
 
-    def lazy(self, pattern: str) -> str:
-        name = f"lazy{len(self._lines)}"
-        self._lines.append(f"{name}[lazy]: {pattern}")
-        return name
+    def terminal(self, *choices: str) -> str:
+        return self.rule(*choices, kind="TERMINAL")
 
-    def marker(self, text: str) -> str:
-        return f"<[{self._special[text]}]>" if text in self._special else literal(text)
+    def text(self, text: str) -> str:
+        """In small lexemes, so that two texts that start alike can part ways anywhere."""
+        lexemes = []
+        for piece in self._split(text):
+            if piece in self._special:
+                lexemes.append(f"<[{self._special[piece]}]>")
+            else:
+                lexemes += [_TERMINALS.get(atom) or literal(atom) for atom in _LEXEME.findall(piece)]
+        return " ".join(lexemes) or '""'
 
-    def either(self, text: str) -> str:
-        return f"({self.marker(text)} | {literal(text)})" if text in self._special else literal(text)
+    def after(self, free: str, text: str) -> str:
+        """What matches the terminal `free`, and then the text."""
+        before = re.split("|".join(HOLES), self._split(text)[0])[0]
+        start = self.terminal(f"{free} {literal(before)}") if before else free
+        return f"{start} {self.text(text[len(before) :])}"
 
-    def up_to(self, free: str, marker: str) -> str:
-        """Text that matches the terminal `free`, and then the marker."""
-        spelt = self.lazy(f"{free} {literal(marker)}")
-        return f"({spelt} | {free}? {self.marker(marker)})" if marker in self._special else spelt
+    def up_to(self, free: str, text: str, trigger: str = "") -> str:
+        """As `after`, but `free` ends at the first `trigger`, which by default is the whole text."""
+        trigger = trigger or text
+        spelt = f"{self.rule(f'{free} {literal(trigger)}', kind='lazy')} {self.text(text[len(trigger) :])}"
+        before = self._split(text)[0]
+        return self.rule(spelt, self.after(free, text)) if len(before) < len(trigger) else spelt
 
-    def source(self) -> str:
-        return "\n".join(self._lines)
-
-
-def thought_then_answer(thinking: Thinking, special: dict[str, int]) -> str:
-    rules = _Rules(special)
-    rules.add("start", f"{_bound_thought(rules, thinking)} @answer")
-    return rules.source()
+    def source(self, start: str) -> str:
+        rules = (f"{name}{'[lazy]' * (kind == 'lazy')}: {body}" for (kind, body), name in self._names.items())
+        return "\n".join([f"start: {start}", *COMMON, *self._recursive, *rules])
 
 
-def _bound_thought(rules: _Rules, thinking: Thinking) -> str:
-    """Before an answer that is not free."""
-    if thinking == "never":
+def _thought(rules: Rules, form: Format, thinking: Thinking, *, is_free: bool) -> str:
+    """Before an answer that `is_free`, any text could open one."""
+    if thinking == "never" or not form.thought:
         return ""
-    rest = f"{rules.up_to('ANY', END_THINK)} NEWLINES?"
-    return rest if thinking == "begun" else f"({rules.marker(THINK)} {rest})?"
+    opener, closer = (each.strip() for each in form.thought)
+    rest = rules.up_to("ANY", closer) + ("" if is_free else " NEWLINES?")
+    if thinking == "begun":
+        return rest
+    gap = "GAP? " * form.thought[0][0].isspace()
+    return f"({rules.up_to('BLANKS', opener) if is_free else gap + rules.text(opener)} {rest})?"
+
+
+def _wrapped(rules: Rules, form: Format, answer: str) -> str:
+    if not form.answer_openers:
+        return answer
+    opener = rules.rule(*(rules.text(each.lstrip()) for each in form.answer_openers))
+    return f"{opener}? {answer} ({rules.text(form.answer_closer.lstrip())})?"
+
+
+def thought_then_answer(rules: Rules, form: Format, thinking: Thinking) -> str:
+    return rules.source(
+        f"{_thought(rules, form, thinking, is_free=False)} {_wrapped(rules, form, '@answer')}"
+    )
 
 
 def calls_or_answer(
-    tools: ToolFormat,
-    grammars: dict[str, str],
+    rules: Rules,
+    form: Format,
     thinking: Thinking,
-    special: dict[str, int],
+    arguments: Callable[[Calls], dict[str, str]],
+    answer: Answer,
     *,
-    beside: Beside,
     several: bool,
 ) -> str:
-    """`grammars` names the grammar of each tool's arguments. That of a JSON answer is named `answer`."""
-    rules = _Rules(special)
-    rules.add("KEY", *(literal(f'"{key}": ') for key in ARGUMENT_KEYS))
-    # In the pieces that a JSON answer has, so that the two part ways only at KEY, which is longer.
-    named = (f'{literal(literal(name))} ", " KEY @{grammar}' for name, grammar in grammars.items())
-    rules.add("fields", rf'"\"name\"" ": " {rules.add("named", *named)}')
-    rules.add("object", '"{" fields "}"')
-    opened = _OPENED[tools.name](rules, tools, grammars, several)
-    if beside == "json":
-        block = rules.add("block", *(f"{rules.either(opener)} {rest}" for opener, rest in opened.items()))
-        first = "(block | object others)" if tools.bare else block
-        more = "(NEWLINES? block)*" if several else ""
-        rules.add("start", f"{_bound_thought(rules, thinking)} (@answer | {first} {more} NEWLINES?)")
-        return rules.source()
-
-    def blocks(free: str) -> list[str]:
-        return [f"{rules.up_to(free, opener)} {rest}" for opener, rest in opened.items()]
-
-    first_calls, no_call = blocks("ANY"), ["ANY?"]
-    if tools.bare:
-        # One lazy lexeme up to the name, since one for each of many tools is too much for the lexer.
-        start = rules.lazy(rf'BLANK* /{BARE_START}/ "\""')
-        names = {literal(literal(name)[1:]): grammar for name, grammar in grammars.items()}
-        rules.add("OTHER", f"ANY & ~(({' | '.join(names)}) ANY)")
-        rules.add("bare", *(f'{name} ", " KEY @{grammar}' for name, grammar in names.items()))
-        first_calls += [f"{start} {rest}" for rest in ('bare "}" others', *blocks("OTHER"))]
-        no_call.append(f"{start} OTHER?")
-    after = "NEWLINES?"
-    if several:
-        # The parser would take an object that comes straight after a call for one more.
-        glue = " | ".join(map(literal, tools.glue))
-        rules.add("AFTER", f'ANY & ~((BLANK | {glue})* "{{" ANY)')
-        after = f"{rules.add('later', *blocks('AFTER'))}* AFTER?"
-    rules.add("answer", *no_call, f"{rules.add('first', *first_calls)} {after}")
-    thought = "" if thinking == "never" else rules.up_to("ANY", END_THINK)
-    if thinking == "maybe":
-        rules.add("BLANKS", "BLANK*")
-        thought = f"({rules.up_to('BLANKS', THINK)} {thought})?"
-    rules.add("start", f"{thought} answer")
-    return rules.source()
+    """`arguments` gives the rule of each tool's. The grammar of a JSON answer is named `answer`."""
+    opened: list[tuple[Calls, str]] = []  # with all that follows the opener
+    bare: list[tuple[Calls, dict[str, str], str]] = []  # with the arguments, and all that follows them
+    for calls in form.calls:
+        tools = arguments(calls)
+        call = _named(rules, tools, calls.middle)
+        more = f"({rules.text(calls.between)} {call})*" if several and calls.between is not None else ""
+        rest = rules.rule(f"{more} {rules.text(calls.closer)}")
+        if calls.bare:
+            bare.append((calls, tools, rest))
+        else:
+            opened.append((calls, f"{call} {rest}"))
+    thought = _thought(rules, form, thinking, is_free=answer == "text")
+    if answer == "text":
+        return rules.source(f"{thought} {_text_or_calls(rules, form, opened, bare)}")
+    made = [f"{rules.text(calls.opener.lstrip())} {rest}" for calls, rest in opened]
+    for calls, tools, rest in bare:
+        heads = (
+            f"{_as_json_starts(calls.opener.lstrip(), name, calls.middle)} {tools[name]}" for name in tools
+        )
+        made.append(f"{rules.rule(*heads)} {rest}")
+    gap = "GAP? " * any(each.opener[:1].isspace() for each in form.calls)
+    in_schema = [_wrapped(rules, form, "@answer")] * (answer == "json")
+    return rules.source(f"{thought} {rules.rule(*in_schema, gap + rules.rule(*made))}")
 
 
-# For each format, what may follow each of its openers.
+def _named(rules: Rules, tools: dict[str, str], middle: str, joined: int = 0) -> str:
+    """A name and its arguments. The name's lexeme has the first `joined` characters of the middle too."""
+    start, rest = middle[:joined], middle[joined:]
+    return rules.rule(
+        *(f"{literal(name + start)} {rules.text(rest.replace(NAME, name))} {tools[name]}" for name in tools)
+    )
 
 
-def _hermes(rules: _Rules, tools: ToolFormat, grammars: dict[str, str], several: bool) -> dict[str, str]:
-    return {"<tool_call>": f"GAP? object GAP? {rules.either('</tool_call>')}"}
+def _text_or_calls(
+    rules: Rules, form: Format, opened: list[tuple[Calls, str]], bare: list[tuple[Calls, dict[str, str], str]]
+) -> str:
+    def text_then_calls(free: str) -> str:
+        later = (
+            f"{rules.up_to(free, each.opener.lstrip(), form.trigger(each))} {rest}" for each, rest in opened
+        )
+        return rules.rule(free, *later)
+
+    choices = [_wrapped(rules, form, text_then_calls("ANY"))]
+    for calls, tools, rest in bare:
+        names = " | ".join(literal(name + calls.middle[:1]) for name in tools)
+        if pattern := bare_start(calls):
+            # One lazy lexeme up to the name, since one for each of many tools is too much for the lexer.
+            start, taken = rules.rule(f"BLANKS /{pattern}/", kind="lazy"), names
+        else:
+            start, taken, choices = "BLANKS", f"BLANK | {names}", choices[1:]
+        other = text_then_calls(rules.terminal(f"ANY & ~(({taken}) ANY)"))
+        choices.append(f"{start} ({_named(rules, tools, calls.middle, 1)} {rest} | {other})")
+    return rules.rule(*choices)
 
 
-def _llama3(rules: _Rules, tools: ToolFormat, grammars: dict[str, str], several: bool) -> dict[str, str]:
-    rules.add("others", "(/; ?/ object)*" if several else '""')
-    return {"<|python_tag|>": 'GAP? "{" ("\\"type\\"" ": " "\\"function\\"" ", ")? fields "}" others'}
-
-
-def _mistral(rules: _Rules, tools: ToolFormat, grammars: dict[str, str], several: bool) -> dict[str, str]:
-    rules.add("ID", "/[a-zA-Z0-9]{1,32}/")
-    rules.add("listed", r'"{" fields (", \"id\": \"" ID "\"")? "}"')
-    rules.add("marks", f"({rules.either('[CALL_ID]')} ID)? {rules.either('[ARGS]')}?")
-    rules.add("headed", *(f"{literal(name)} marks @{grammar}" for name, grammar in grammars.items()))
-    more = '(", " listed)*' if several else ""
-    return {"[TOOL_CALLS]": f'GAP? ("[" listed {more} "]" | headed)'}
-
-
-def _deepseek(rules: _Rules, tools: ToolFormat, grammars: dict[str, str], several: bool) -> dict[str, str]:
-    (begin_all, begin), (fence, end, end_all), [separator] = tools.openers, tools.glue, tools.markers
-    separator, opening, closing = rules.either(separator), literal(f"\n{fence}json\n"), literal(f"\n{fence}")
-    rules.add("fenced", *(f"{literal(name)} {opening} @{grammar}" for name, grammar in grammars.items()))
-    rules.add("headed", *(f"{literal(name)} {separator} @{grammar}" for name, grammar in grammars.items()))
-    rules.add("call", f'("function" {separator} fenced {closing} | headed) {rules.either(end)}')
-    more = f"(GAP? {rules.either(begin)} call)*" if several else ""
-    rules.add("calls", f"call {more} GAP? {rules.either(end_all)}")
-    return {begin_all: f"GAP? {rules.either(begin)} calls", begin: "calls"}
-
-
-_OPENED = {"hermes": _hermes, "llama3": _llama3, "mistral": _mistral, "deepseek": _deepseek}
+def _as_json_starts(opener: str, name: str, middle: str) -> str:
+    """In the lexemes of a JSON answer that starts alike, but for the last, which is longer and so wins."""
+    lexemes = _JSON_LEXEME.findall(opener + name + middle) if '"' in opener else [*opener, name + middle, ""]
+    return " ".join(map(literal, [*lexemes[:-2], "".join(lexemes[-2:])]))

@@ -88,6 +88,11 @@ class Text:
             )
         return self._decoders[shown]
 
+    def added_in(self, texts: Iterable[str]) -> list[str]:
+        """The added tokens that they hold."""
+        joined = "\0".join(texts)
+        return [marker for marker in self.added if marker in joined] if joined.strip("\0") else []
+
     def special_ids(self, markers: Iterable[str]) -> dict[str, int]:
         """Those of the markers that a grammar must name by their ids."""
         vocabulary = self.grammars.vocabulary

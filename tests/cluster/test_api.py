@@ -110,8 +110,8 @@ def test_a_tool_round_trip(client):
     assert (call.function.parsed_arguments, choice.finish_reason) == (Weather(city="Oslo"), "tool_calls")
 
     named = {"type": "function", "function": {"name": "Weather"}}
-    [cut] = client.chat.completions.create(**chat | {"max_tokens": 9}, tool_choice=named).choices
-    assert (cut.message.tool_calls, cut.finish_reason) == (None, "length")
+    [cut] = client.chat.completions.create(**chat | {"max_tokens": 18}, tool_choice=named).choices
+    assert (cut.message.tool_calls[0].function.name, cut.finish_reason) == ("Weather", "length")
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees."}]
     assert "17" in client.chat.completions.create(**chat).choices[0].message.content
@@ -140,6 +140,35 @@ def test_a_schema_binds_a_call_that_the_model_chooses_to_make(server, client, st
     assert "Paris" in answer(QUESTION).content
     [bracket] = server.http.post("/tokenize", json={"prompt": "<"}).json()["tokens"]
     assert answer(QUESTION, response_format=Capital, logit_bias={bracket: -100}).parsed.city == "Paris"
+
+
+def test_texts_are_parsed_as_in_sglang_and_the_format_is_shown(server):
+    def post(route, **body):
+        return server.http.post(route, json=body).json()
+
+    shown = server.http.get("/model_info").json()["chat_format"]
+    assert (shown["tool_calls"]["source"], shown["reasoning"]) == ("default", None)
+    tools = [{"function": {"name": name}} for name in ("other", "tool_name")]
+    call = {"tool_index": 1, "name": "tool_name", "parameters": '{"text": "value", "number": 1}'}
+    for parser, text in [
+        (None, shown["tool_calls"]["example"]),
+        ("llama4_pythonic", "[tool_name(text='value', number=1)]"),
+    ]:
+        assert post("/parse_function_call", text=text, tools=tools, tool_call_parser=parser) == {
+            "normal_text": "",
+            "calls": [call],
+        }
+    assert post("/parse_function_call", text="Hi.", tools=tools) == {"normal_text": "Hi.", "calls": []}
+    assert post("/parse_function_call", text="", tool_call_parser="a")["error"]["param"] == "tool_call_parser"
+    for parser, text, *expected in [
+        ("qwen3", "<think>a\n</think>b", "a", "b"),
+        ("qwen3", "a</think>b", "a", "b"),
+        ("qwen3", "a", "", "a"),
+        ("deepseek-r1", "a", "a", ""),
+        ("mistral", "[THINK]a[/THINK]b", "a", "b"),
+        (None, "<think>a</think>b", "", "<think>a</think>b"),
+    ]:
+        assert [*post("/separate_reasoning", text=text, reasoning_parser=parser).values()] == expected
 
 
 def test_chat_log_probabilities_spell_the_answer(client):

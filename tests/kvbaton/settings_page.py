@@ -24,7 +24,6 @@ def code(words):
 def row(flag):
     name, *aliases = flag.spellings
     meaning, _, default = describe(flag.description).partition(" (default: ")
-    meaning = meaning.replace("<think>", "`<think>`")
     if isinstance(flag.parse, Several):
         name += f" {flag.parse.metavar}…"
     elif isinstance(flag.parse, OneOf):

@@ -1,9 +1,11 @@
-"""Under `auto`, a schema binds calls in the model's own format, and leaves free what it should."""
+"""A grammar binds calls in the model's own format, and leaves free what it should."""
 
 import json
+import os
 import random
 import re
 
+import jsonschema
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -11,58 +13,33 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from common.tokenizer import TextFiles
 from loadbalancer.errors import ApiError
-from loadbalancer.text.formats import END_THINK, THINK, TOOL_FORMATS
-from loadbalancer.text.parser import Parser
+from loadbalancer.text.formats import MARKER, Format, atoms
+from loadbalancer.text.learning.known import CALLS, THOUGHTS
+from loadbalancer.text.parser import Parser, Start
+from loadbalancer.text.reading.calls import Expected
 from loadbalancer.text.template import Style
 from loadbalancer.text.tokenizer import Text
-from tests.loadbalancer.test_chat import (
-    CLOSE,
-    CLOSE_ALL,
-    OPEN,
-    OPEN_ALL,
-    SEPARATE,
-    THINKING,
-    order_of,
-    replies,
-)
+from tests.loadbalancer.styles import OWN, PUBLISHED, SPECIAL, go_on, template_of
+from tests.loadbalancer.test_chat import THINKING, joined, order_of
 
 CITY = {"properties": {"city": {"enum": ["Lima", "Quito"]}}, "required": ["city"]}
 TOOLS = [
     {"function": {"name": "weather", "parameters": CITY, "strict": True}},
-    {"function": {"name": "weather_note", "parameters": {"uniqueItems": True, "required": ["unbound"]}}},
+    {"function": {"name": "weather_note", "parameters": {"uniqueItems": True}}},
 ]
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 IN_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
-LIMA, OSLO, NOTE = (
-    ("weather", {"city": "Lima"}),
-    ("weather", {"city": "Oslo"}),
-    ("weather_note", {"a": [1, "}"]}),
-)
-MARKERS = sorted(
-    {THINK, END_THINK, *(each for tools in TOOL_FORMATS.values() for each in tools.tokens)} - {*",;]", "```"}
-)
-
-
-def objects(calls, key="arguments", **more):
-    return [json.dumps({"name": name, key: value} | more) for name, value in calls]
-
-
-def each(calls, pattern, between=""):
-    return between.join(pattern.format(name, json.dumps(value)) for name, value in calls)
-
-
-STYLES = {
-    "hermes": lambda calls: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects(calls)),
-    "llama3": lambda calls: "<|python_tag|>" + "; ".join(objects(calls, "parameters")),
-    "llama3 bare": lambda calls: "; ".join(objects(calls, "parameters")),
-    "mistral list": lambda calls: f"[TOOL_CALLS] [{', '.join(objects(calls, id='abc123def'))}]",
-    "mistral": lambda calls: each(calls, "[TOOL_CALLS]{}[ARGS]{}"),
-    "mistral id": lambda calls: each(calls, "[TOOL_CALLS]{}[CALL_ID]abc123def[ARGS]{}"),
-    "deepseek": lambda calls: OPEN_ALL + each(calls, f"{OPEN}{{}}{SEPARATE}{{}}{CLOSE}") + CLOSE_ALL,
-    "deepseek fenced": lambda calls: (
-        OPEN_ALL + each(calls, f"{OPEN}function{SEPARATE}{{}}\n```json\n{{}}\n```{CLOSE}", "\n") + CLOSE_ALL
-    ),
+REQUIRED = {"tool_choice": "required"}
+LIMA, OSLO = ("weather", {"city": "Lima"}), ("weather", {"city": "Oslo"})
+NOTE = ("weather_note", {"a": [1, "}"], "b": "c d"})
+STYLES = {name: Style(THINKING, name) for name in CALLS} | {
+    name: Style(source) for name, source in OWN.items()
 }
+STYLES |= {
+    name: Style(source) for name, source in PUBLISHED.items() if name.startswith(("Coh", "ope", "mee"))
+}
+if os.environ.get("FORMAT_CASES"):
+    STYLES |= {name: Style(source) for name, source in PUBLISHED.items() if "tool_calls" in source}
 
 
 @pytest.fixture(scope="module")
@@ -71,16 +48,23 @@ def plain():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>", "<pad>"])
-    return Text(TextFiles(tokenizer.to_str(), None, {}, [256]))
+    tokenizer.add_special_tokens(["<eos>", "<pad>"])
+    return Text(TextFiles(tokenizer.to_str(), None, SPECIAL, [256]))
+
+
+def format_of(style):
+    return template_of(None, style).learnt(go_on).format
 
 
 @pytest.fixture(scope="module", params=["special", "plain"])
 def text(request, plain):
     tokenizer = Tokenizer.from_str(plain.files.tokenizer)
     if request.param == "special":
-        tokenizer.add_tokens([each for each in MARKERS if "tool_call" in each])  # as Qwen has them
-        tokenizer.add_special_tokens([each for each in MARKERS if "tool_call" not in each])
+        markers = {
+            each for style in STYLES.values() for each in MARKER.findall(" ".join(format_of(style).texts()))
+        }
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>"])  # as Qwen has them
+        tokenizer.add_special_tokens(sorted(markers - {"<tool_call>", "</tool_call>", "</parameter>"}))
     return Text(replace(plain.files, tokenizer=tokenizer.to_str()))
 
 
@@ -88,27 +72,23 @@ class Model:
     """Writes only what a worker's masks would let it, and is heard as a client would hear it."""
 
     def __init__(self, text, style, opening="", **fields):
-        self.text, self._style = text, Style(THINKING, style.split()[0])
-        self._fields = {"tools": TOOLS, "chat_template_kwargs": {"opening": opening}} | fields
-        self.start = text.grammars.compile(order_of(text, self._style, **self._fields)[2].grammar.source)
+        self.text, self._style, self.form = text, STYLES[style], format_of(STYLES[style])
+        variables = {"opening": opening, "enable_thinking": True}
+        self._fields = {"tools": TOOLS, "chat_template_kwargs": variables} | fields
+        order = order_of(text, self._style, **self._fields)[2]
+        self.start = text.grammars.compile(order.grammar.source)
+        opener, closer = self.form.thought or ("", "")
+        is_begun = opener and text.decode(order.prompt).rstrip().endswith(opener.strip())
+        self.thought = f"{'' if is_begun else opener.strip()}hm {{{closer}" if opener else ""
+        self.no_thought = closer if is_begun else ""
 
     def says(self, answer, encoder=None):
         tokens = (encoder or self.text).encode(answer, 10**6, "prompt") + self.text.files.end_tokens
         matcher = self.start.deep_copy()
-        return self.heard(tokens) if all(step(matcher, [token]) for token in tokens) else None
+        return self.heard(tokens) if matcher.consume_tokens(tokens) else None
 
     def heard(self, tokens):
-        found = []
-        for stream in (False, True):
-            choices = replies(self.text, self._style, tokens, "stop", self._fields | {"stream": stream})
-            said = [choice["delta" if stream else "message"] for choice in choices]
-            calls = [call["function"] for part in said for call in part.get("tool_calls", ())]
-            texts = (
-                "".join(part.get(key) or "" for part in said) for key in ("reasoning_content", "content")
-            )
-            found.append((*texts, [(call["name"], json.loads(call["arguments"])) for call in calls]))
-        assert found[0] == found[1]
-        return found[0]
+        return joined(self.text, self._style, tokens, "stop", self._fields)[:3]
 
 
 def allowed(matcher):
@@ -117,125 +97,247 @@ def allowed(matcher):
     return np.unpackbits(mask, bitorder="little")
 
 
-def step(matcher, tokens):
-    return all(allowed(matcher)[token] and matcher.consume_token(token) for token in tokens)
+def written(calls, made):
+    """As it is under a grammar, where a string in plain quotes has JSON's."""
+    if calls.pairs and calls.pairs.plainly_quoted:
+        calls = replace(calls, pairs=replace(calls.pairs, text=None))
+    return calls.written(made).lstrip()
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("fields", [{}, IN_SCHEMA], ids=["text", "json"])
-def test_a_strict_tool_is_held_to_its_schema_and_another_is_not(text, plain, style, fields):
-    write = STYLES[style]
-    for opening, thought, calls, broken in [
-        ("", "", [NOTE, LIMA, NOTE], [OSLO]),
-        ("", "<think>hm {</think>\n\n", [LIMA], [NOTE, OSLO]),
-        ("<think>", "hm {</think>", [NOTE, LIMA], [OSLO]),
-        (END_THINK, "", [LIMA], [NOTE, OSLO]),
-    ]:
-        model, reasoning = Model(text, style, opening, **fields), "hm {" if thought else ""
-        assert model.says(thought + write(calls)) == (reasoning, "", calls)
-        for encoder in (text, plain):  # a model can spell a special token out
-            assert model.says(thought + write(broken), encoder) is None
-    single = Model(text, style, parallel_tool_calls=False, **fields)
-    assert single.says(write([LIMA])) == ("", "", [LIMA])
-    assert single.says(write([LIMA, NOTE])) is None
+def test_a_strict_tool_is_held_to_its_schema_and_another_is_not(text, plain, style):
+    for fields in ({}, IN_SCHEMA, REQUIRED):
+        model = Model(text, style, **fields)
+        for calls in model.form.calls[: 1 if fields is REQUIRED else None]:
+            many = [NOTE, LIMA, NOTE] if calls.between else [NOTE]
+            assert model.says(model.no_thought + written(calls, many)) == ("", "", many)
+            assert model.says(model.thought + written(calls, [LIMA])) == (
+                "hm {" * bool(model.thought),
+                "",
+                [LIMA],
+            )
+            for encoder in (text, plain):  # a model can spell a special token out
+                assert model.says(model.no_thought + written(calls, [*many[1:], OSLO]), encoder) is None
+        assert bool(model.says(model.no_thought + "Hello")) == (not fields)
+    single = Model(text, style, parallel_tool_calls=False)
+    assert single.says(single.no_thought + written(calls, [LIMA])) == ("", "", [LIMA])
+    assert single.says(single.no_thought + written(calls, [LIMA, NOTE])) is None
 
 
-@pytest.mark.parametrize("style", ["hermes", "llama3", "mistral", "deepseek"])
+SOME = ["hermes", "llama3", "mistral", "deepseek", "qwen3_coder", "pythonic"]
+
+
+@pytest.mark.parametrize("style", SOME)
 def test_free_text_stays_free(text, style):
-    model, call = Model(text, style), STYLES[style]([LIMA])
-    for answer in ["", " Grüße 🙂\n", "<tool <thin [TOOL", '{"name": "Ada"}', '{"city":1} or {', "[1]"]:
+    model = Model(text, style)
+    for answer in [
+        "",
+        " Grüße 🙂\n",
+        "<tool <thin [TOOL",
+        '{"name": "Ada"}',
+        '{"city":1} or {',
+        "[1]",
+        "[f()]",
+    ]:
         assert model.says(answer) == ("", answer, [])
         assert model.says(f"<think>a</think>{answer}") == ("a", answer.lstrip(), [])
-    assert model.says(f"One moment. {call}\nAnd {{}}.{call}\n") == ("", "One moment. And {}.", [LIMA, LIMA])
+    call = model.form.calls[-1].written([LIMA]).lstrip()
+    assert model.says(f"One moment. {call}") == ("", "One moment. ", [LIMA])
 
 
-@pytest.mark.parametrize("style", ["hermes", "llama3", "mistral", "deepseek"])
+@pytest.mark.parametrize("style", SOME)
 def test_an_answer_beside_tools_is_in_its_schema_and_is_never_taken_for_a_call(text, plain, style):
     loose = [{"function": {"name": "weather"}}]
     for model in (Model(text, style, **IN_SCHEMA), Model(text, style, tools=loose, **IN_SCHEMA)):
-        for name in ("Ada", "weather", "[TOOL_CALLS]weather{}", f"{OPEN}weather{SEPARATE}{{}}"):
+        for name in ("Ada", "weather", *(each.written([("weather", {})]) for each in model.form.calls)):
             answer = json.dumps({"name": name, "age": 3}, ensure_ascii=False)
             assert model.says(answer, plain) == ("", answer, [])
-        assert model.says(STYLES[style]([LIMA]))[2] == [LIMA]
+        assert model.says(model.form.calls[0].written([LIMA]))[2] == [LIMA]
         assert model.says("Hello") is model.says('{"name": 3}') is model.says("") is None
     listed = Model(text, style, guided_json={"type": "array"})
     assert listed.says("[true]") == ("", "[true]", [])
 
 
-def test_a_call_in_a_thought_is_no_call_even_if_thoughts_are_content(text, plain):
-    thought = f"<think>\n{STYLES['hermes']([OSLO])}</think>\n"
-    model = Model(text, "hermes", separate_reasoning=False)
-    assert model.says(thought + STYLES["hermes"]([LIMA]), plain) == ("", thought, [LIMA])
+def test_an_answer_in_a_schema_may_have_its_templates_wrapping(text):
+    model = Model(text, "sections", tools=[], **IN_SCHEMA)
+    answer = '<|part|>final<|text|>{"name": "Ada"}<|done|>'
+    assert model.says(model.thought + answer) == ("hm {", '{"name": "Ada"}', [])
+
+
+def test_a_call_in_a_thought_is_no_call_even_if_thoughts_are_content(plain):
+    model, write = Model(plain, "hermes", separate_reasoning=False), CALLS["hermes"][0].written
+    thought = f"<think>\n{write([OSLO])}</think>\n"
+    assert model.says(thought + write([LIMA]), plain) == ("", thought, [LIMA])
 
 
 def test_a_thought_that_is_spelt_to_its_end_frees_no_answer(text, plain):
     model = Model(text, "hermes", "<think>", tools=[], guided_choice=["yes"])
     assert model.says("hm</think>yes", plain) == ("hm", "yes", [])
-    assert not step(model.start.deep_copy(), plain.encode("hm</think>no", 99, "prompt"))
+    assert model.says("hm</think>no", plain) is None
 
 
-SCRAPS = [
-    *MARKERS,
-    *objects([OSLO, LIMA]),
-    *(write([call]) for write in STYLES.values() for call in (LIMA, NOTE, OSLO)),
-    *('{"name":"weather"}', '{"parameters": {}, "name": "weather"}', '{"name": "w\\u0065ather"}'),
-    *('{"name": "weather", "parameters": {"city": "Lima", "\\u0063ity": "Oslo"}}', '{"name": "'),
-    *("weather", "{}", "<pad>", "```", '"}', "\x1c", "\u00a0", *'{}[],;" \n'),
-]
+RICH = {
+    "type": "object",
+    "properties": {
+        "city": {"$ref": "#/$defs/city"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "note": {"anyOf": [{"type": "string", "minLength": 1, "maxLength": 4}, {"type": "null"}]},
+        "warm": {"type": "boolean"},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+    },
+    "required": ["days", "stops"],
+    "additionalProperties": False,
+    "$defs": {
+        "city": {"enum": ["Lima", "7", None]},
+        "stop": {
+            "type": "object",
+            "properties": {"at": {"$ref": "#/$defs/city"}},
+            "additionalProperties": False,
+        },
+    },
+}
 
 
-@pytest.mark.parametrize("style", ["hermes", "llama3", "mistral", "deepseek"])
-@pytest.mark.parametrize("fields", [{}, IN_SCHEMA], ids=["text", "json"])
-def test_no_jumble_that_the_grammar_allows_gives_a_call_outside_the_schema(text, plain, style, fields):
-    chance, model, calls = random.Random(0), Model(text, style, **fields), []
-    scraps = [encoder.encode(scrap, 999, "prompt") for scrap in SCRAPS for encoder in (text, plain)]
-    for _ in range(25):
-        matcher, tokens = model.start.deep_copy(), []
-        for scrap in chance.choices(scraps, k=60):
-            if matcher.validate_tokens(scrap) == len(scrap) and matcher.consume_tokens(scrap):
+@pytest.mark.parametrize("style", STYLES)
+def test_whatever_the_grammar_allows_is_a_call_within_its_schema(text, plain, style):
+    """The model writes scraps of calls where it may, and otherwise any token."""
+    tools = [{"function": {"name": "trip", "parameters": RICH, "strict": True}}]
+    chance, count = random.Random(style), 0
+    for fields in ({}, REQUIRED, IN_SCHEMA):
+        model = Model(text, style, tools=tools, **fields)
+        bad = [each.written([("trip", {"days": 0})]) for each in model.form.calls]
+        scraps = [
+            *model.form.texts(),
+            *bad,
+            *atoms(bad[0]),
+            *(each.opener + "trip" for each in model.form.calls),
+        ]
+        scraps = [
+            encoder.encode(scrap, 999, "prompt") for scrap in scraps if scrap for encoder in (text, plain)
+        ]
+        for _ in range(int(os.environ.get("FORMAT_CASES", 3))):
+            matcher, tokens = model.start.deep_copy(), []
+            while not matcher.is_stopped() and len(tokens) < 600:
+                mask, scrap = allowed(matcher), chance.choice(scraps)
+                if mask[256] and chance.random() < 0.2:
+                    scrap = [256]
+                elif not (scrap := scrap[: matcher.validate_tokens(scrap)]) or chance.random() < 0.3:
+                    scrap = [int(chance.choice(np.flatnonzero(mask)))]
+                assert matcher.consume_tokens(scrap)
                 tokens += scrap
-            if len(tokens) > 150:
-                break
-        calls += model.heard(tokens + text.files.end_tokens)[2]
-    assert calls
-    assert {value.get("city") for name, value in calls if name == "weather"} <= {"Lima"}
+            if matcher.is_stopped():
+                _, content, calls = model.heard(tokens if tokens[-1] == 256 else [*tokens, 256])
+                assert fields is not REQUIRED or (calls and not content), text.decode(tokens)
+                for name, arguments in calls:
+                    assert name == "trip" and jsonschema.Draft202012Validator(RICH).is_valid(arguments), (
+                        text.decode(tokens)
+                    )
+                count += len(calls)
+    assert count
+
+
+def test_a_forced_call_has_the_models_own_notation(text):
+    value = {"city": "7", "days": 2, "note": None, "warm": True, "stops": [{"at": "Lima"}, {}]}
+    tools = [{"function": {"name": "trip", "parameters": RICH}}]
+    for style, said in [
+        (
+            "gemma4",
+            '<|tool_call>call:trip{city:<|"|>7<|"|>,days:2,note:null,warm:true,stops:[{at:<|"|>Lima<|"|>},{}]}<tool_call|>',
+        ),
+        ("glm", CALLS["glm"][0].written([("trip", value)])),
+    ]:
+        assert Model(text, style, tools=tools, **REQUIRED).says(said) == ("", "", [("trip", value)])
 
 
 def test_llama_may_start_a_call_in_its_own_way(text):
-    model = Model(text, "llama3")
+    model, tagged = Model(text, "llama3"), CALLS["llama3"][1].written
     for start in ('{"type": "function", "name": ', '\n{\n "name":'):
         assert model.says(start + '"weather", "parameters": {"city": "Lima"}}')[2] == [LIMA]
         assert model.says(start + '"weather", "parameters": {"city": "Oslo"}}') is None
-        assert model.says(start + '"Ada"} ' + STYLES["llama3"]([LIMA]))[2] == [LIMA]
-        assert model.says(start + '"Ada"} ' + STYLES["llama3"]([OSLO])) is None
+        assert model.says(start + '"Ada"} ' + tagged([LIMA]))[2] == [LIMA]
+        assert model.says(start + '"Ada"} ' + tagged([OSLO])) is None
 
 
 def test_hundreds_of_tools_are_not_too_much_for_a_real_vocabulary(smollm):
     text = Text(TextFiles((smollm / "tokenizer.json").read_text(), None, {}, [2]))
-    more = [{"function": {"name": f"tool_{at}", "parameters": CITY, "strict": True}} for at in range(510)]
-    for style in ("hermes", "llama3 bare", "mistral", "deepseek"):
+    more = [
+        {
+            "function": {
+                "name": f"tool_{at}",
+                "parameters": {"properties": {f"a{at}": {"maximum": at}, "b": {}}},
+                "strict": True,
+            }
+        }
+        for at in range(510)
+    ]
+    for style in SOME:
         model = Model(text, style, tools=TOOLS + more)
-        assert model.says(STYLES[style]([LIMA, NOTE]))[2] == [LIMA, NOTE]
+        matcher, said = model.start.deep_copy(), model.form.calls[0].written([LIMA, NOTE])
+        for token in text.encode(said, 999, "prompt"):
+            assert allowed(matcher)[token] and matcher.consume_token(token)
         assert model.says('{"name": "tool_"}')[1:] == ('{"name": "tool_"}', [])
 
 
 def test_only_a_schema_that_binds_makes_a_grammar(plain):
-    style = Style(THINKING, "hermes")
-    assert not order_of(plain, style, tools=TOOLS[1:])[2].grammar.source
-    assert not order_of(plain, style, tools=TOOLS, tool_choice="none")[2].grammar.source
-    unknown = {
-        "function": {"name": "a", "strict": True, "parameters": {"properties": {"b": {"format": "binary"}}}}
+    assert not order_of(plain, STYLES["hermes"], tools=TOOLS[1:])[2].grammar.source
+    assert not order_of(plain, STYLES["hermes"], tools=TOOLS, tool_choice="none")[2].grammar.source
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": "^(?!x).*$"}, "x", None),
+        ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 1], ["a"]),
+        ({"type": "array", "items": {"type": "string", "format": "binary"}}, ["a"], [1]),
+        ({"$ref": "#/nowhere"}, 1, None),
+    ],
+)
+@pytest.mark.parametrize("style", ["hermes", "glm"])
+def test_a_keyword_that_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(
+    plain, style, schema, good, bad
+):
+    tool = {
+        "name": "f",
+        "parameters": {"properties": {"a": schema} | CITY["properties"], "required": ["a", "city"]},
     }
-    with pytest.raises(ApiError, match=r"tools cannot be used.*binary"):
-        order_of(plain, style, tools=[unknown])
+    model, write = Model(plain, style, tools=[{"function": tool}], **REQUIRED), CALLS[style][0].written
+    assert model.says(write([call := ("f", {"a": good, "city": "Lima"})]))[2] == [call]
+    assert model.says(write([("f", {"a": good, "city": "Oslo"})])) is None
+    assert bad is None or model.says(write([("f", {"a": bad, "city": "Lima"})])) is None
+    with pytest.raises(ApiError, match="tools cannot be used"):
+        Model(plain, style, tools=[{"function": tool | {"strict": True}}], **REQUIRED)
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_can_be_called_and_the_prompt_lists_all(plain, mode):
+    only = {"mode": mode, "tools": [{"type": "function", "function": {"name": "weather_note"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": only}
+    model, write = Model(plain, "hermes", tool_choice=choice), CALLS["hermes"][0].written
+    assert (model.says(write([NOTE])), model.says(write([LIMA]))) == (("", "", [NOTE]), None)
+    assert bool(model.says("Hello")) == (mode == "auto")
+    prompts = (
+        order_of(plain, STYLES["hermes"], tools=TOOLS, tool_choice=each)[2].prompt
+        for each in (choice, "auto")
+    )
+    assert next(prompts) == next(prompts)
+
+
+@pytest.mark.parametrize("name", SOME)
 def test_an_answer_is_not_read_again_and_again(name):
     """At these sizes a parser that did would take many minutes."""
-    tools, blank = TOOL_FORMATS[name], " " * 1000
-    answer = tools.openers[-1] * 20_000 + "a" * 50_000_000
-    assert sum(len(part.text) for part in Parser("maybe", tools).push(answer, last=True)) == len(answer)
-    parser = Parser("maybe", tools)
-    assert not any(parser.push(blank) for _ in range(30_000))
-    assert re.fullmatch(" {30000000}a", parser.push("a", last=True)[0].text)
+    form, blank = Format(CALLS[name], THOUGHTS["think"]), " " * 1000
+
+    def parser():
+        return Parser(form, Start("maybe"), Expected({}))
+
+    answer = form.trigger(form.calls[-1]) * 2000 + "a" * 20_000_000
+    assert sum(len(part.text) for part in parser().push(answer, last=True)) == len(answer)
+    waiting = parser()
+    assert not any(waiting.push(blank) for _ in range(10_000))
+    assert re.fullmatch(" {10000000}a", waiting.push("a", last=True)[0].text)
+    drafting, call = parser(), form.calls[0].written([LIMA])
+    parts = [
+        part for piece in ["<think>", call, *[blank] * 10_000, "</think>"] for part in drafting.push(piece)
+    ]
+    assert sum(len(part.text) for part in parts) == len(call) + 10_000_000

@@ -1,11 +1,12 @@
 """From a chat's body to its prompt: which template, how past calls are spelt, and what it may spend."""
 
 import contextlib
+import copy
 import json
-import os
 import random
+import re
 import tracemalloc
-from pathlib import Path
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -19,8 +20,9 @@ from loadbalancer.http.generation.options import parse
 from loadbalancer.text import meter
 from loadbalancer.text.chat import Chat, Tool
 from loadbalancer.text.template import Style, Template
+from tests.loadbalancer import styles
+from tests.loadbalancer.styles import PUBLISHED, SPECIAL, go_on, template_of
 
-SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 PLACE = {
     "type": "object",
     "properties": {"city": {"type": "string", "description": "Where."}},
@@ -63,22 +65,13 @@ OWN = {
         {% endfor %}{{ ns.seen | unique | join }}{{ tools | tojson }}
         {{ dict(a=1).items() | list }}{{ eos_token }}""",
 }
-PUBLISHED = sorted(Path(os.environ.get("CHAT_TEMPLATES", "/nonexistent")).glob("*.jinja"))
-SOURCES = OWN | {path.stem: path.read_text() for path in PUBLISHED}
+SOURCES = OWN | PUBLISHED
 
 
 @pytest.fixture(scope="module", params=SOURCES)
 def name(request):
     """Its scope makes one template's tests run in a row, so that it is compiled once."""
     return request.param
-
-
-def go_on():
-    """A check that never ends the work."""
-
-
-def template_of(source, **more):
-    return Template(TextFiles(None, source, SPECIAL, [], **more), Style())
 
 
 def prompt(source, messages=QUESTION, **fields):
@@ -104,10 +97,11 @@ def refusal(*arguments, **fields):
 
 
 def test_a_chat_with_tools_gets_the_template_for_tools():
-    template = template_of("plain </think>", tool_template="[TOOL_CALLS]{{ tools | length }}")
-    assert (template.render(Chat(QUESTION), go_on), template.thinking("")) == ("plain </think>", "maybe")
-    assert template.render(Chat(QUESTION, [WEATHER]), go_on) == "[TOOL_CALLS]1"
-    assert (template.tool_format.name, template.thinking("", with_tools=True)) == ("mistral", "never")
+    template = template_of("plain </think>", tool_template="[TOOL_CALLS]{{ tools[0].function.name }}")
+    assert template.render(Chat(QUESTION), go_on) == "plain </think>"
+    assert template.render(Chat(QUESTION, [WEATHER]), go_on) == "[TOOL_CALLS]weather"
+    plain, for_tools = (template.learnt(go_on, with_tools=each) for each in (False, True))
+    assert (plain[1:], for_tools[1:]) == (("default", "template"), ("marker", None))
     own = Template(TextFiles(None, "a", {}, [], tool_template="b"), Style("tools"))
     assert own.render(Chat(QUESTION, [WEATHER]), go_on) == "tools"
 
@@ -119,17 +113,84 @@ def test_null_stays_null_where_the_template_takes_it():
 
 
 def test_no_template_loses_a_call_or_prints_a_null(name):
-    for cities in (["Lima"], ["Lima", "Quito"]):
-        found = []
-        for content in (None, "", "Let me see."):
-            history = called(*(json.dumps({"city": city}) for city in cities), content=content)
-            try:
-                found.append(prompt(SOURCES[name], history, tools=TOOLS))
-            except ApiError as error:  # a template's own rule, which no content changes
-                assert name not in OWN
-                assert any(rule in str(error) for rule in ("single tool-call", "alternate", "System role"))
-        assert len(found) in (0, 3)
-        assert all(city in each and "None" not in each for each in found for city in cities)
+    for cities, content in product((["Lima"], ["Lima", "Quito"]), (None, "", "Let me see.")):
+        history = called(*(json.dumps({"city": city}) for city in cities), content=content)
+        found = prompt(SOURCES[name], history, tools=TOOLS)
+        assert all(word in found for word in [*cities, "Warm.", "Looks."]) and "None" not in found
+
+
+def agents_chat():
+    """With all that templates are known to refuse."""
+    [ask, turn, *results] = called('{"city": "Lima"}', '{"city": "Qui', content="Let me see.")
+    for number, (call, result) in enumerate(zip(turn["tool_calls"], results, strict=True)):
+        call["id"] = result["tool_call_id"] = f"call_5f2c9a7be01d{number}"
+    said = [{"role": role, "content": f"Words of {role}."} for role in ("system", "developer", "user")]
+    return [*said, ask, turn | {"reasoning_content": "Hm."}, *results, said[2], said[1]]
+
+
+def test_every_template_takes_an_agents_chat(name):
+    types = {"a": {"type": ["string", "null"]}, "b": {"type": "object"}, "c": {"type": "array"}, "d": {}}
+    tools = [
+        *TOOLS,
+        {"function": {"name": "bare"}},
+        {"function": {"name": "odd", "parameters": {"properties": types}}},
+    ]
+    found = prompt(SOURCES[name], agents_chat(), tools=tools)
+    assert [word for word in ("Lima", "Warm.", "user.", "Looks.", "odd") if word not in found] == []
+
+
+PICKY = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system turn') }}{% endif %}"
+    "{% if (m.role == 'user') != loop.index % 2 %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+
+
+def test_tools_are_served_under_a_template_with_no_system_turn():
+    first, later = (prompt(PICKY, agents_chat()[:end], tools=TOOLS) for end in (4, None))
+    assert first.startswith(
+        "[user]Words of system.\n\nWords of developer.\n\nYou can use these tools:"
+    ) and later.startswith(first)
+    assert later.count("[user]") == 2 and later.count("<tool_response>Warm.") == 2
+    assert "no system turn" in refusal(PICKY, agents_chat()[:4])  # with no tools, its rule stands
+
+
+def test_ids_become_what_the_template_wants_and_stay_so():
+    check = "{% if ID | length != 9 %}{{ raise_exception('ids have nine letters') }}{% endif %}<{{ ID }}>"
+    calls = "{% for c in m.tool_calls %}" + check.replace("ID", "c.id") + "{{ c.function }}{% endfor %}"
+    source = turns(
+        calls
+        + "{% if m.role == 'tool' %}"
+        + check.replace("ID", "m.tool_call_id")
+        + "{{ m.content }}{% endif %}"
+    )
+    shorter, longer = (re.findall(r"<(\w+)>", prompt(source, agents_chat()[:end])) for end in (6, None))
+    assert longer[:2] == longer[2:] and longer[:3] == shorter and len(set(longer)) == 2
+    assert "<000000000>" in prompt(source, called("{}"))
+    assert "<one>functions.weather:1<with>" in prompt(styles.OWN["an id for a name"], agents_chat())
+
+
+def test_a_template_that_lists_no_tools_asks_for_calls_as_it_writes_them():
+    found = prompt(styles.OWN["fenced and counted"], tools=TOOLS)
+    assert '<all><one>tool_name#0\n```json\n{"argument_name": "value"}\n```</one></all>' in found
+    assert "<tool_call>" not in found
+
+
+def test_a_chat_with_calls_renders_as_transformers_renders_it(name):
+    """Wherever the template lists the tools and keeps the call by itself."""
+    chat = [{"role": "system", "content": "Be brief."}, *called('{"city": "Lima"}', content="")]
+    given = copy.deepcopy(chat)
+    given[2]["tool_calls"][0]["function"]["arguments"] = {"city": "Lima"}
+    variables, theirs = {"date_string": "1 May"}, ""
+    for messages in (chat, given):
+        with contextlib.suppress(Exception):
+            [theirs], _ = render_jinja_template(
+                [messages], TOOLS, None, SOURCES[name], add_generation_prompt=True, **SPECIAL, **variables
+            )
+    handles_tools = all(word in theirs for word in ("Looks.", "Lima", "Warm."))
+    assert (
+        prompt(SOURCES[name], chat, tools=TOOLS, chat_template_kwargs=variables) == theirs
+    ) == handles_tools
 
 
 def test_a_chat_renders_as_transformers_renders_it(name):
@@ -138,7 +199,7 @@ def test_a_chat_renders_as_transformers_renders_it(name):
         {"role": "user", "content": "Grüße <b> {{ 1 }}\n" * 20},
         {"role": "assistant", "content": "Well, ", "reasoning_content": "Hm."},
     ]
-    tools = TOOLS if "tools" in source else None
+    tools = TOOLS if "You can use these tools" not in prompt(source, tools=TOOLS) else None
     wants_parts = any(word in name for word in ("parts", "idefics", "llava"))
     for messages, variables in [(chat + QUESTION, "add_generation_prompt"), (chat, "continue_final_message")]:
         variables = {variables: True, "date_string": "1 May"}
@@ -212,9 +273,8 @@ def test_a_template_that_loops_is_ended(monkeypatch, source):
     monkeypatch.setattr(meter, "LEAST_CPU_S", 0.05)
     assert "CPU time" in refusal(source)
 
-    checks = iter(range(3))
-    with pytest.raises(StopIteration):
-        template_of(source).render(Chat(QUESTION), lambda: next(checks))
+    with pytest.raises(IndexError):
+        template_of(source).render(Chat(QUESTION), [0, 1, 2].pop)
 
 
 @pytest.mark.parametrize("source", HUGE, ids=lambda source: source[-70:])

@@ -1,7 +1,9 @@
 """POST /v1/chat/completions."""
 
+import contextlib
+import json
 import secrets
-from collections import Counter
+from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -10,15 +12,17 @@ from pydantic import BeforeValidator, Field
 from common.messages import MAX_TOP_SCORES
 from loadbalancer.errors import ApiError
 from loadbalancer.http.dialects.messages import Conversation, Messages, Tool
-from loadbalancer.http.dialects.openai import Generation, OpenAIDialect, Reply
+from loadbalancer.http.dialects.openai import Generation, OpenAIDialect, ReasoningTokens, Reply
 from loadbalancer.http.generation.answers import Answer, Order, Piece, Served
 from loadbalancer.http.generation.dialect import DialectRoute
-from loadbalancer.http.generation.options import Group, parse
-from loadbalancer.text.parser import Part, whole
+from loadbalancer.http.generation.options import Body, Group, parse
+from loadbalancer.text.chat import FREE_TEXT
+from loadbalancer.text.parser import Part
 from loadbalancer.text.tokenizer import Text
 from loadbalancer.text.turn import turn_for
 
 Finish = Literal["stop", "length", "tool_calls"]
+CallType = Literal["function", "custom"]
 
 
 class Reasoning(Group):
@@ -28,6 +32,16 @@ class Reasoning(Group):
 
     effort: str | None = None
     enabled: bool | None = None
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(max_length=512, fail_fast=True)
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatRequest(Generation, Conversation):
@@ -49,7 +63,7 @@ class ChatRequest(Generation, Conversation):
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_SCORES)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
     add_special_tokens: bool = False  # the template writes BOS itself, if the model wants one
@@ -78,25 +92,78 @@ class TokenLogprob(Alternative):
 
 class ChatLogprobs(Struct):
     content: list[TokenLogprob]
+    refusal: None = None
 
 
-class FunctionCall(Struct):
-    name: str
+class FunctionCall(Struct, omit_defaults=True):
     arguments: str
+    name: str | None = None
 
 
-class ToolCall(Struct):
+class CustomCall(Struct):
+    name: str
+    input: str
+
+
+class ToolCall(Struct, omit_defaults=True):
+    """In a stream, only a call's first piece has its id, type and name."""
+
     index: int
-    id: str
-    type: Literal["function"]
-    function: FunctionCall
+    id: str | None = None
+    type: CallType | None = None
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
 
 class Said(Struct, omit_defaults=True):
     content: str | None
     role: Literal["assistant"] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, as vLLM names it
     tool_calls: list[ToolCall] | None = None
+    refusal: UnsetType | None = UNSET  # OpenAI's schema wants it in a whole message
+
+
+class _Calls:
+    """One answer's. A stream gets a function's arguments as they come, and any other call comes whole."""
+
+    def __init__(self, custom: set[str], stream: bool) -> None:
+        self._custom, self._stream, self.count = custom, stream, 0
+        self._name: str | None = None  # of a call that is held until it ends
+        self._held: list[str] = []
+
+    def take(self, parts: list[Part], *, last: bool) -> list[ToolCall]:
+        calls = []
+        for kind, text in [*parts, *[Part("end")] * last]:
+            if kind == "call":
+                self.count += 1
+                if self._stream and text not in self._custom:
+                    calls.append(self._new("function", FunctionCall("", text)))
+                else:
+                    self._name, self._held = text, []
+            elif kind == "arguments" and self._name is not None:
+                self._held.append(text)
+            elif kind == "arguments":
+                if not (calls and (function := calls[-1].function)):
+                    calls.append(ToolCall(self.count - 1, function=(function := FunctionCall(""))))
+                function.arguments += text
+            elif kind == "end" and self._name is not None:
+                calls.append(self._whole(self._name, "".join(self._held)))
+                self._name, self._held = None, []
+        return calls
+
+    def _whole(self, name: str, arguments: str) -> ToolCall:
+        if name not in self._custom:
+            return self._new("function", FunctionCall(arguments, name))
+        # If the model has written something else, the tool gets that, and can say what is wrong with it.
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            arguments = text if isinstance(text := json.loads(arguments)[FREE_TEXT], str) else arguments
+        return self._new("custom", None, CustomCall(name, arguments))
+
+    def _new(
+        self, kind: CallType, function: FunctionCall | None, custom: CustomCall | None = None
+    ) -> ToolCall:
+        return ToolCall(self.count - 1, secrets.token_hex(5)[:9], kind, function, custom)
 
 
 class ChatChoice(Struct, omit_defaults=True):
@@ -116,18 +183,25 @@ class Chat(OpenAIDialect[ChatRequest]):
         super().__init__(request := parse(ChatRequest, body), name)
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
-        self._calls = Counter[Answer]()
+        self._usage.completion_tokens_details = ReasoningTokens(0)
+        custom = {tool.custom.name for tool in request.tools if tool.custom and tool.type == "custom"}
+        self._calls = defaultdict[Answer, _Calls](lambda: _Calls(custom, self.stream))
         self.constrained |= request.tool_choice not in ("auto", "none")
-        self.constrained |= any(tool.function.strict for tool in request.tools)
+        self.constrained |= any(tool.function and tool.function.strict for tool in request.tools)
 
     def orders(self, served: Served) -> list[Order]:
         request, choice = self.request, self.request.tool_choice
-        chat = request.chat()._replace(separate_reasoning=request.separate_reasoning)
+        chat = request.chat()._replace(
+            separate_reasoning=request.separate_reasoning, parallel_calls=request.parallel_tool_calls
+        )
         if isinstance(choice, Tool):
-            named = frozenset([choice.function.name])
+            named = frozenset([choice.declared().name])
             chat = chat._replace(tool_choice="required", allowed=named, parallel_calls=False)
+        elif isinstance(choice, AllowedChoice):
+            allowed = frozenset(tool.declared().name for tool in choice.allowed_tools.tools)
+            chat = chat._replace(tool_choice=choice.allowed_tools.mode, allowed=allowed)
         else:
-            chat = chat._replace(tool_choice=choice, parallel_calls=request.parallel_tool_calls)
+            chat = chat._replace(tool_choice=choice)
         turn = turn_for(chat, request.constraints(), served.text, served.style, served.budget)
         tokens = served.tokens(turn.prompt, "messages", add_special_tokens=request.add_special_tokens)
         top = request.top_logprobs if request.logprobs else None
@@ -140,23 +214,22 @@ class Chat(OpenAIDialect[ChatRequest]):
         said = self._said(answer, [part for piece in pieces for part in piece.parts], last=finish is not None)
         # The role comes with the first token, so that clients time that and not an empty chunk.
         said.role = "assistant" if pieces[0].place == 0 else None
-        finish = "tool_calls" if finish == "stop" and self._calls[answer] else finish
+        finish = "tool_calls" if finish == "stop" and self._calls[answer].count else finish
         logprobs = _logprobs(pieces, served.text) if self.request.logprobs else None
         message, delta = (UNSET, said) if self.stream else (said, UNSET)
         return ChatChoice(answer.index, logprobs, finish, message, delta, self.token_ids(pieces))
 
     def _said(self, answer: Answer, parts: list[Part], *, last: bool) -> Said:
-        reasoning, text, made = whole(parts)
-        calls = []
-        for function in made:
-            # Mistral's templates take no id but nine letters or digits.
-            name = secrets.token_hex(5)[:9]
-            calls.append(ToolCall(self._calls[answer], name, "function", FunctionCall(*function)))
-            self._calls[answer] += 1
+        if self.stream and len(parts) == 1 and parts[0].kind == "content" and not last:
+            return Said(parts[0].text)
+        text, reasoning = (
+            "".join(part.text for part in parts if part.kind == kind) for kind in ("content", "reasoning")
+        )
+        calls = self._calls[answer].take(parts, last=last)
         # With calls and no text, the content is null. A whole reply may yet get a call until its end.
-        is_null = bool(calls) if self.stream else self._calls[answer] > 0 or not last
-        content = text or (None if is_null else "")
-        return Said(content, None, reasoning or None, calls or None)
+        is_null = bool(calls) if self.stream else self._calls[answer].count > 0 or not last
+        content, thought = text or (None if is_null else ""), reasoning or None
+        return Said(content, None, thought, thought, calls or None, UNSET if self.stream else None)
 
 
 def _logprobs(pieces: list[Piece], text: Text) -> ChatLogprobs:

@@ -14,7 +14,8 @@ from loadbalancer.text.template import Template
 
 MAX_MESSAGES = 1 << 16
 MAX_ARGUMENT_ITEMS = 1 << 20  # in all of a chat's past calls; each is a token or more
-TEXT_TYPES = ("text", "input_text", "output_text")
+TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+THOUGHT_TYPES = ("thinking", "reasoning", "redacted_thinking")
 MEDIA = ("image_url", "audio_url", "video_url", "input_audio", "image_embeds", "file")
 
 
@@ -26,27 +27,55 @@ class TextPart(Body):
 def _joined(content: Any) -> Any:
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
         if not isinstance(part, dict):
             raise ValueError("only text parts are supported")
         # vLLM tells a part with no type by its keys.
         kind = part.get("type") or next((key for key in MEDIA if part.get(key)), "text")
+        if kind in THOUGHT_TYPES:
+            continue
         if kind not in TEXT_TYPES:
             raise ValueError(f"only text parts are supported, and not {kind!r:.40}")
-        if not isinstance(part.get("text"), str):
+        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             raise ValueError("a text part needs its text")
-    return "\n".join(part["text"] for part in content)
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _thought_in(content: Any) -> str:
+    """Gateways replay an earlier answer's reasoning as parts of its content."""
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    texts = (
+        part.get(part["type"]) or part.get("text") for part in parts if part.get("type") in THOUGHT_TYPES
+    )
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def _as_json(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
 
 class Called(Body):
     name: str
-    arguments: str = "{}"
+    arguments: Annotated[str, BeforeValidator(_as_json, str | Schema)] = "{}"
 
 
 class PastCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_a_function(cls, raw: Any) -> Any:
+        if not (isinstance(raw, dict) and isinstance(custom := raw.get("custom"), dict)):
+            return raw
+        function = {
+            "name": custom.get("name"),
+            "arguments": chat.free_text_arguments(custom.get("input") or ""),
+        }
+        return raw | {"type": "function", "function": function}
 
 
 class Message(Body):
@@ -69,6 +98,17 @@ class Message(Body):
     tool_calls: list[PastCall] | None = Field(None, max_length=1024, fail_fast=True)
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_thought(cls, raw: Any) -> Any:
+        if (
+            isinstance(raw, dict)
+            and not raw.get("reasoning_content")
+            and (thought := _thought_in(raw.get("content")))
+        ):
+            return raw | {"reasoning_content": thought}
+        return raw
+
     @model_validator(mode="after")
     def _as_templates_know_it(self) -> "Message":
         if self.role != "assistant" and "content" not in self.model_fields_set:
@@ -88,11 +128,39 @@ class Function(Body):
     strict: bool = Field(False, exclude=True)  # it is for the grammar, and not for the prompt
 
 
+class InputGrammar(Body):
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class InputFormat(Body):
+    grammar: InputGrammar | None = None
+
+
+class Custom(Function):
+    format: InputFormat | None = None
+
+
 class Tool(Body):
     lacking = Function.lacking
 
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Tool":
+        if getattr(self, self.type) is None:
+            raise ValueError(f"it needs its {self.type}")
+        return self
+
+    def declared(self) -> chat.Tool:
+        if self.type == "custom" and (custom := self.custom):
+            grammar = (custom.format and custom.format.grammar) or InputGrammar()
+            return chat.Tool.custom(custom.name, custom.description, grammar.syntax, grammar.definition)
+        each = self.function
+        assert each
+        return chat.Tool(each.name, each.description, each.parameters, each.strict)
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -112,10 +180,9 @@ class Conversation(Body):
             for at, message in enumerate(self.messages or ())
             for number, call in enumerate(message.tool_calls or ())
         )
-        functions = [tool.function for tool in self.tools]
         return chat.Chat(
             [message.model_dump(exclude_none=True) for message in self.messages or ()],
-            [chat.Tool(each.name, each.description, each.parameters, each.strict) for each in functions],
+            [tool.declared() for tool in self.tools],
             effort=self.reasoning_effort,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

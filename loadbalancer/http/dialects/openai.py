@@ -78,11 +78,16 @@ class CachedTokens(Struct):
     cached_tokens: int
 
 
-class Usage(Struct):
+class ReasoningTokens(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens | None = None  # of a chat
 
 
 class Reply(Struct, Generic[C], omit_defaults=True):
@@ -141,4 +146,6 @@ class OpenAIDialect(DeltaDialect[G]):
             usage.prompt_tokens += len(answer.order.prompt)
             usage.prompt_tokens_details.cached_tokens += answer.cached_tokens
         usage.completion_tokens += piece.token is not None
+        if details := usage.completion_tokens_details:
+            details.reasoning_tokens += piece.is_reasoning
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens

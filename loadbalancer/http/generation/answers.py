@@ -134,6 +134,7 @@ class Piece(Struct, frozen=True, gc=False):
     score: Score | None
     finish: FinishReason | None
     parts: Sequence[Part] = ()  # what a chat's parser makes of the text
+    is_reasoning: bool = False
 
 
 class Answer:
@@ -167,7 +168,16 @@ class Answer:
             text = stops.push(text) + (stops.flush() if event.finish else "")
         self.stopped_by = stops.matched or (event.token if event.finish == "stop" else None)
         finish = "stop" if stops.matched else event.finish
-        return Piece(self, place, event.token, text, event.score, finish, parts)
+        return Piece(
+            self,
+            place,
+            event.token,
+            text,
+            event.score,
+            finish,
+            parts,
+            bool(self.parser and self.parser.was_reasoning),
+        )
 
 
 async def next_pieces(

@@ -1,0 +1,1 @@
+"""Reads calls and their values from text that is still arriving."""

@@ -34,6 +34,10 @@ class Proposal(NamedTuple):
     def tokens(self) -> Tensor | None:
         return torch.cat([each.tokens for each in self.passes]) if self.passes else None
 
+    def shortened(self, spans: list[Span]) -> list[Span]:
+        """To the drafts that were made."""
+        return [span.with_drafts(len(self.places.get(at, ()))) for at, span in enumerate(spans)]
+
     def on_host(self) -> dict[int, list[int]]:
         """Once the device has made them."""
         tokens = [token for each in self.passes for token in each.tokens_on_host()]
@@ -44,6 +48,9 @@ class DraftRunner(ABC):
     """The draft is sampled with the noise that will verify it, which makes the two agree most often."""
 
     lag: int  # how far its KV's slots are behind their tokens
+    least_confidence = (
+        0.0  # under which it stops drafting. Looking at that would stall a GPU, and split ranks
+    )
 
     def __init__(self, model: Decoder | Head, target: Model, pool: Tensor, replays: Replays | None) -> None:
         self.model, self.pool, self._target = model, pool, target
@@ -58,6 +65,9 @@ class DraftRunner(ABC):
         if states is None:
             return None
         proposal, made = Proposal([], {each.place: [] for each in asking}), 0
+        confidence = None
+        if self.least_confidence and all(each.span.draws[0].sampling.greedy for each in asking):
+            confidence = torch.ones(len(asking))  # in each one's drafts so far, all together
         for depth in range(asking[0].drafting.drafts):
             asking = [each for each in asking if each.drafting.drafts > depth]
             if depth:
@@ -75,6 +85,10 @@ class DraftRunner(ABC):
             for row, each in enumerate(asking, made):
                 proposal.places[each.place].append(row)
             made += len(asking)
+            if confidence is not None:
+                confidence = confidence[: len(asking)] * logits.softmax(1).amax(1)
+                if confidence.max() < self.least_confidence:
+                    break
         return proposal
 
     def logits(self, states: Tensor) -> Tensor:

@@ -176,6 +176,9 @@ def _load(probe: Probe, folder: Path) -> Loaded:
     replays = None if config.fallback else replays_of(decoder_network(model, pools[0], draft_model, grouping))
     if draft_model:
         drafter = draft_runner(draft_model, model, pools[1], replays_of(draft_network(draft_model, pools[1])))
+    if drafter and draft and _may_stop_drafting(speculation, device, settings):
+        # A pass costs about its share of the weights, and a step gives about two tokens.
+        drafter.least_confidence = 2 * draft.weight_bytes() / (memory.weights - draft.weight_bytes())
     torch_multiplies = config.fallback and config.fallback.unchosen  # the experts of transformers' modules
     if isinstance(kernels, CpuKernels) and not torch_multiplies:
         torch.set_num_threads(1)  # it has little left to do, and its threads would spin on the kernels' cores
@@ -194,6 +197,11 @@ def _speculation(settings: WorkerSettings, algorithm: str) -> Speculation:
     given = settings.speculative_num_draft_tokens
     exact = given is not None and settings.speculative_algorithm != "auto"
     return Speculation(algorithm, given or MOST_STREAM_TOKENS - 1, exact)
+
+
+def _may_stop_drafting(speculation: Speculation, device: torch.device, settings: WorkerSettings) -> bool:
+    adapts = speculation.algorithm == "standalone" and not speculation.exact
+    return adapts and device.type == "cpu" and settings.tp == 1
 
 
 def _replayer(kernels: Kernels[Any], probe: Probe, longest: int) -> Callable[[Network], Replays | None]:

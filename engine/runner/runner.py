@@ -55,6 +55,7 @@ class Runner:
     def run(self, spans: list[Span], ahead: list[Span] | None = None) -> list[Result]:
         """On return the device has finished `spans`, and may have begun `ahead`, which must be run next."""
         forward = self._begun or self.forward(spans, self._drawn)
+        spans = forward.proposal.shortened(spans) if forward.proposal else spans
         rows = self._draws(spans, forward)
         chosen = choose(self.model.kernels, forward.logits, rows) if rows else None
         draft_checksums = self._finish_drafter(spans, forward, chosen) if self.drafter else None
@@ -82,7 +83,7 @@ class Runner:
         self._prepare_pages(spans)
         tokens, made = drawn.tokens if drawn else None, None
         if proposal := self.drafter.propose(spans) if self.drafter else None:
-            spans, tokens, made = spans[:], proposal.tokens, self._event()
+            spans, tokens, made = proposal.shortened(spans), proposal.tokens, self._event()
             for at, places in proposal.places.items():
                 spans[at] = spans[at]._replace(tokens=[spans[at].tokens[0], *(~each for each in places)])
         rows, scores = drawing_rows(spans), any(span.scoring for span in spans)

@@ -55,6 +55,7 @@ class Scheduler:
         self._draft_cache.step_ended(step)
         for (sequence, span), result in zip(step.items(), results, strict=True):
             samples, scores, checksums, drafts, draft_checksums = result
+            span = span.with_drafts(len(drafts)) if drafts else span
             start, end = span.start, span.start + len(span.tokens) - len(drafts)
             if checksums:
                 roster.pool.record(checksums)

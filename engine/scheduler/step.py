@@ -66,7 +66,7 @@ class Drafting(NamedTuple):
     start: int  # it writes KV from here
     end: int
     tokens: list[int]
-    drafts: int = 0  # how many to make
+    drafts: int = 0  # how many to make. A standalone model may stop sooner, but makes one
     state: int = 0  # of the last step's rows that drew, the one that gave this span's first token
     gaps: Sequence[int] = ()  # as a span's
 
@@ -98,6 +98,13 @@ class Span(NamedTuple):
     def drawing_rows(self) -> int:
         """How many of its last tokens need logits."""
         return len(self.tokens) if self.kind is VERIFY else min(1, len(self.draws))
+
+    def with_drafts(self, count: int) -> "Span":
+        """As it really ran, if a standalone model stopped after so many drafts."""
+        if not (self.drafting and (fewer := self.drafting.drafts and self.drafting.drafts - count)):
+            return self
+        drafting = self.drafting._replace(end=self.drafting.end - fewer, drafts=count)
+        return self._replace(tokens=self.tokens[:-fewer], draws=self.draws[:-fewer], drafting=drafting)
 
     def finished_draft_pages(self, page_size: int) -> range:
         """As `finished_pages`, for the draft model's KV, and as places in `pages`."""

@@ -111,7 +111,10 @@ class Shell:
                     if not self._lost_one:  # else pages have come free, and nothing will say so
                         self._lock.wait()
                     continue
-                scheduler.step_ended(self._step(step), monotonic())
+                scheduler.step_ended(results := self._step(step), monotonic())
+                if shape.draft_passes:
+                    ran = zip(step.spans, results, strict=True)
+                    shape = shape_of(span.with_drafts(len(result.drafts)) for span, result in ran)
                 if self._cost_fit.stepped(shape, monotonic() - began, lag_of(step.spans)):
                     self._refresh_costs()
                 if board:

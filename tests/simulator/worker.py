@@ -14,7 +14,7 @@ from kvtransfer.holds import Expose
 from kvtransfer.protocol import Closed, Offer
 from kvtransfer.pulls import Corrupted
 from tests.simulator.clock import Actor
-from tests.simulator.drafts import MODELS, Head
+from tests.simulator.drafts import MODELS, Head, Standalone
 from tests.simulator.model import FINGERPRINT, ONE_GROUP, PAGE, REJECTED, VOCABULARY, Memory
 from tests.simulator.network import Process
 from tests.simulator.transfer import Transfer
@@ -200,6 +200,8 @@ class Node(Process, VirtualWorker):
 
     def _run_span(self, span, truth):
         if span.drafting and span.drafting.drafts:
+            if isinstance(self.drafter, Standalone):  # it stops once it is unsure
+                span = span.with_drafts(min(span.drafting.drafts, self.clock.rng.randint(1, 9)))
             span = span._replace(tokens=span.tokens[:1] + self.drafter.drafts(span, truth))
             self.clock.seen["drafts past a gap"] += bool(span.drafting.gaps)
         result, slots = self.memory.compute(span, truth, self.clock.now)

@@ -92,3 +92,14 @@ def test_graphs_draft_and_verify_as_plain_torch_does(tmp_path, algorithm, device
     assert len(replays) == 3 + max(DRAFTS)
     for pools in ((ours.pool, plain.pool), (ours.drafter.pool, plain.drafter.pool)):
         torch.testing.assert_close(*pools, atol=1e-3, rtol=0, equal_nan=True)
+
+
+def test_an_unsure_standalone_model_stops_drafting_and_the_samples_stay_the_same(tmp_path):
+    runner = runner_of(saved("standalone", tmp_path), TorchKernels(), "cpu")
+    pages, draw = array("i", [1]), Draw(Sampling(), 0, 0)
+    runner.run([Span(Kind.CHUNK, [5, 6], 0, pages, drafting=Drafting(0, 2, [5, 6]))])
+    span = Span(Kind.VERIFY, [7, *[UNDRAFTED] * 4], 2, pages, [draw] * 5, drafting=Drafting(2, 6, [7], 4))
+    [whole] = runner.run([span])
+    runner.drafter.least_confidence = 0.9
+    [short] = runner.run([span])
+    assert (len(whole.drafts), short.drafts, short.samples) == (4, whole.drafts[:1], whole.samples[:2])

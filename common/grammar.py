@@ -2,8 +2,9 @@
 
 import copy
 import math
+import re
 from time import thread_time
-from typing import Self
+from typing import NamedTuple, Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -12,6 +13,7 @@ from common.tokenizer import TextFiles
 MAX_ERROR_CHARACTERS = 300
 RENEW_AFTER_S = 0.025  # of making masks, in which a matcher grows by up to about 3 MB
 REPLAY_SHARE = 0.2
+FEW_TOKENS = 64  # a mask within forced text allows only the beginnings of one token
 
 
 class GrammarError(Exception):
@@ -22,6 +24,11 @@ def check(matcher: LLMatcher) -> LLMatcher:
     if matcher.is_error():
         raise GrammarError(matcher.get_error().strip()[:MAX_ERROR_CHARACTERS])
     return matcher
+
+
+class Compiled(NamedTuple):
+    matcher: LLMatcher  # at its start. It is shared: advance only copies of it
+    vocabulary: LLTokenizer
 
 
 class Grammars:
@@ -36,14 +43,14 @@ class Grammars:
             except ValueError as error:
                 self._lack = f"llguidance cannot read the model's tokenizer: {error}"
 
-    def compile(self, grammar: str) -> LLMatcher:
-        """The result is shared: advance only copies of it. It lets go of the GIL."""
+    def compile(self, grammar: str) -> Compiled:
+        """It lets go of the GIL."""
         if self.vocabulary is None:
             raise GrammarError(self._lack)
         limits = LLParserLimits(verbose_errors=False)
         matcher = check(LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits))
         matcher.compute_bitmask()  # the first is the slowest, and shows a grammar that allows nothing
-        return check(matcher)
+        return Compiled(check(matcher), self.vocabulary)
 
 
 class Progress:
@@ -53,8 +60,9 @@ class Progress:
     So from time to time a fresh one takes over, and reads the answer again. That changes no mask.
     """
 
-    def __init__(self, start: LLMatcher) -> None:
-        self._start, self._matcher = start, start.deep_copy()
+    def __init__(self, grammar: Compiled) -> None:
+        self._start, self._vocabulary = grammar
+        self._matcher, self._last_mask = self._start.deep_copy(), b""
         self._tokens: list[int] = []
         self._seconds_left = RENEW_AFTER_S
 
@@ -72,17 +80,40 @@ class Progress:
     def mask(self) -> bytes:
         """A bit for each token that may come next. Raises GrammarError."""
         began = thread_time()
-        mask = self._matcher.compute_bitmask()
+        mask = self._last_mask = self._matcher.compute_bitmask()
         self._seconds_left -= thread_time() - began
         check(self._matcher)
         return mask
 
-    def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return self._matcher.compute_ff_tokens()
+    def forced(self, most: int) -> list[int]:
+        """The text that must come next, in its longest tokens. A model may choose shorter ones.
+
+        It is read from masks, since llguidance would work out all of it, however long. After a mask that
+        left a wide choice it does not look, so free text costs nothing.
+        """
+        if not (most and _few_allowed(self._last_mask)):
+            return []
+        matcher, tokens = self._matcher.deep_copy(), list[int]()
+        while len(tokens) < most and not matcher.is_accepting():
+            allowed = _few_allowed(matcher.compute_bitmask())
+            texts = {self._vocabulary.decode_bytes([token]): token for token in allowed}
+            longest = max(texts, key=len, default=b"")
+            if not (texts and all(map(longest.startswith, texts)) and matcher.consume_token(texts[longest])):
+                break
+            tokens.append(texts[longest])
+        return tokens
 
     def trial(self) -> Self:
         """A copy, for a few tokens that may be taken back. Not every grammar can be rolled back."""
         trial = copy.copy(self)
         trial._matcher, trial._tokens, trial._seconds_left = self._matcher.deep_copy(), [], math.inf
         return trial
+
+
+def _few_allowed(mask: bytes) -> list[int]:
+    """A mask's tokens, or none if they are many."""
+    if len(mask) - mask.count(0) > FEW_TOKENS:
+        return []
+    used = (each.start() for each in re.finditer(b"[^\0]", mask))
+    tokens = [8 * at + bit for at in used for bit in range(8) if mask[at] >> bit & 1]
+    return tokens if len(tokens) <= FEW_TOKENS else []

@@ -18,10 +18,15 @@ class Drafter(ABC):
 
     @abstractmethod
     def guess(self, sequence: Sequence, most: int, least_chance: float) -> Guess:
-        """What may follow a stream's newest token. It keeps what it learns in `sequence.guessing`."""
+        """What may follow a stream's newest token. It may keep what it learns in `sequence.guessing`."""
 
     def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:  # noqa: B027
         """Of its last guess."""
+
+
+def chances_at(odds: float, most: int, least_chance: float) -> list[float]:
+    """Of drafts that each have those odds, once the ones before are accepted."""
+    return [each for depth in range(most) if (each := (odds / (1 + odds)) ** (depth + 1)) >= least_chance]
 
 
 class Calibration:

@@ -1,6 +1,6 @@
 """The drafter of a worker that has a draft model. The runner makes the tokens, so this only foresees them."""
 
-from decode.speculation.drafter import Calibration, Drafter, Guess
+from decode.speculation.drafter import Calibration, Drafter, Guess, chances_at
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.step import UNDRAFTED
 
@@ -19,10 +19,7 @@ class ModelDrafter(Drafter):
         own = sequence.guessing = sequence.guessing or Calibration()
         own.fade(STREAM_FADING)
         self._all_streams.fade(WORKER_FADING)
-        odds = FIRST_ODDS * self._all_streams.factor() * own.factor()
-        chances = [
-            each for depth in range(most) if (each := (odds / (1 + odds)) ** (depth + 1)) >= least_chance
-        ]
+        chances = chances_at(FIRST_ODDS * self._all_streams.factor() * own.factor(), most, least_chance)
         return Guess([UNDRAFTED] * len(chances), chances)
 
     def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 
 from decode.speculation.drafter import Drafter, Guess
+from decode.speculation.forced import ForcedDrafter
 from decode.speculation.lengths import Prices, best_lengths
 from decode.speculation.model import ModelDrafter
 from decode.speculation.ngram import NgramDrafter
@@ -19,7 +20,8 @@ class Speculator:
     def __init__(self, life: Lifecycle) -> None:
         self._life, self._settings = life, life.info.speculation
         self._drafter: Drafter = NgramDrafter() if self._settings.algorithm == "ngram" else ModelDrafter()
-        self._forced: set[Sequence] = set()  # those whose last guess was not the drafter's
+        self._grammars = ForcedDrafter()
+        self._forced: set[Sequence] = set()  # those whose last guess was their grammar's
 
     def drafts(self, step: Collection[Sequence], ready: Ready) -> Drafts:
         if not self._settings.most:
@@ -51,15 +53,15 @@ class Speculator:
         counters = self._life.roster.counters
         counters.tokens_drafted += drafted
         counters.tokens_accepted += accepted
-        if sequence not in self._forced:
-            self._drafter.verified(sequence, drafted, accepted)
+        (self._grammars if sequence in self._forced else self._drafter).verified(sequence, drafted, accepted)
 
     def _guess(self, sequence: Sequence, least_chance: float, ready: Ready) -> Guess:
         most = min(self._settings.most, sequence.job.max_tokens - len(sequence.output) - 1)
-        history = sequence.history
-        if history and history.grammar and history.steering and (forced := history.steering.forced()[:most]):
-            self._forced.add(sequence)
-            return Guess(forced, [1.0] * len(forced))
-        if self._drafter.needs_model and not ready(sequence):
-            return NO_GUESS
-        return self._drafter.guess(sequence, most, least_chance)
+        can_guess = not self._drafter.needs_model or ready(sequence)
+        guess = self._drafter.guess(sequence, most, least_chance) if can_guess else NO_GUESS
+        if sequence.job.grammar:
+            forced = self._grammars.guess(sequence, most, least_chance)
+            if sum(forced.chances) > sum(guess.chances):
+                self._forced.add(sequence)
+                return forced
+        return guess

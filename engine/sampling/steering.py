@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from functools import cached_property
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -53,10 +54,11 @@ class _Steering:
         if fresh := self._tokens[self._read - self._first :]:
             self.take(fresh)
 
-    def forced(self) -> list[int]:
-        """The tokens that its grammar makes come next."""
+    def forced(self, most: int) -> list[int]:
+        """Tokens for the text that its grammar makes come next, as far as the model has rows for them."""
         self.catch_up()
-        return self._grammar.forced() if self._grammar else []
+        tokens = self._grammar.forced(most) if self._grammar else []
+        return list(takewhile(lambda token: token < self._vocabulary, tokens))
 
     def copy(self) -> Self:
         other = copy.copy(self)

@@ -5,9 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 
-from llguidance import LLMatcher
-
-from common.grammar import Grammars
+from common.grammar import Compiled, Grammars
 from common.host.heap import Trimmer
 from common.messages import Job
 
@@ -19,11 +17,11 @@ RETRY_S = 0.1
 class GrammarStore:
     def __init__(self, grammars: Grammars, in_use: Callable[[], set[str]]) -> None:
         self._grammars, self._in_use = grammars, in_use
-        self._kept: OrderedDict[str, tuple[LLMatcher, int]] = OrderedDict()  # least recently used first
+        self._kept: OrderedDict[str, tuple[Compiled, int]] = OrderedDict()  # least recently used first
         self.bytes, self._trimmer = 0, Trimmer()
         self._turn, self._swept_at = asyncio.Lock(), 0.0
 
-    async def compiled(self, job: Job, wanted: Callable[[], bool]) -> LLMatcher | None:
+    async def compiled(self, job: Job, wanted: Callable[[], bool]) -> Compiled | None:
         """Waits for room, for as long as it is `wanted`. Raises GrammarError."""
         source, size = job.grammar, min(job.grammar_bytes + len(job.grammar), MOST_BYTES)
         while wanted():
@@ -34,9 +32,9 @@ class GrammarStore:
                 if source in self._kept or not wanted():
                     continue
                 if self._make_room(size):
-                    matcher = await asyncio.to_thread(self._grammars.compile, source)
-                    self._kept[source], self.bytes = (matcher, size), self.bytes + size
-                    return matcher
+                    compiled = await asyncio.to_thread(self._grammars.compile, source)
+                    self._kept[source], self.bytes = (compiled, size), self.bytes + size
+                    return compiled
             await asyncio.sleep(RETRY_S)
         return None
 

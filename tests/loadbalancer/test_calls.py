@@ -76,7 +76,7 @@ class Model:
         variables = {"opening": opening, "enable_thinking": True}
         self._fields = {"tools": TOOLS, "chat_template_kwargs": variables} | fields
         order = order_of(text, self._style, **self._fields)[2]
-        self.start = text.grammars.compile(order.grammar.source)
+        self.start = text.grammars.compile(order.grammar.source).matcher
         opener, closer = self.form.thought or ("", "")
         is_begun = opener and text.decode(order.prompt).rstrip().endswith(opener.strip())
         self.thought = f"{'' if is_begun else opener.strip()}hm {{{closer}" if opener else ""

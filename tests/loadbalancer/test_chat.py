@@ -394,7 +394,7 @@ def test_a_grammar_binds_only_what_follows_the_thought(text, opening, answer, al
     *_, order = order_of(
         text, Style(THINKING), guided_choice=["yes"], chat_template_kwargs={"opening": opening}
     )
-    matcher = text.grammars.compile(order.grammar.source).deep_copy()
+    matcher = text.grammars.compile(order.grammar.source).matcher.deep_copy()
     assert (matcher.consume_tokens(text.encode(answer, 99, "prompt")) and matcher.is_accepting()) == allowed
 
 

@@ -77,4 +77,5 @@ def test_a_long_run_of_forced_text_is_not_worked_out_ahead(grammars, kind, value
     before = sum(psutil.heap_info()[:2])
     progress.advance(grammars.vocabulary.tokenize_str(opening))
     assert any(progress.mask())
+    assert len(progress.forced(7)) == 7
     assert sum(psutil.heap_info()[:2]) - before < 4 << 20

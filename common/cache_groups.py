@@ -1,6 +1,7 @@
 """What each group of a model's layers keeps of a sequence. A page holds one group's KV."""
 
 from bisect import bisect_right
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -44,6 +45,7 @@ class CacheGroups(Struct, frozen=True):
             for window, ring in zip(self.windows, rings, strict=True)
         )
 
+    @lru_cache(1024)  # noqa: B019 - routing asks for each candidate of each request
     def longest(self, pool_tokens: int, chunk_size: int, page_size: int) -> int:
         """The longest sequence in a pool where each group has room for that many tokens."""
         if not self.windows:

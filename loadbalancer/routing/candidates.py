@@ -58,7 +58,7 @@ def eligible(
     total = demand.total
     decodes = [worker for worker in decodes if worker.info.max_tokens >= total]
     if demand.let_in:  # it may have failed for want of pages that are stuck in quarantine
-        clear = [each for each in decodes if each.tokens_besides(each.status.pages.quarantined) >= total]
+        clear = [each for each in decodes if each.longest_besides(each.status.pages.quarantined) >= total]
         decodes = clear or decodes
     if disaggregate == "never":
         prefills = []
@@ -82,7 +82,7 @@ def can_take_over(worker: Worker, source: Worker, demand: Demand) -> bool:
         worker.can_pull_from(source)
         and not worker.silent
         and info.max_tokens >= demand.total
-        and worker.tokens_besides(status.pages.taken) - sum(coming) > demand.to_prefill
+        and worker.room_besides(status.pages.taken) > sum(map(info.groups.kept, [*coming, demand.to_prefill]))
         and status.running + len(coming) + status.others.waiting < info.max_running
     )
 

@@ -81,11 +81,15 @@ class Worker:
         ours = self.info
         return ours.fingerprint.text == other.fingerprint.text and ours.vocab_size == other.vocab_size
 
-    def tokens_besides(self, pages: int) -> int:
-        """How many tokens fit in the rest of its pool."""
-        info, page_size = self.info, self.info.fingerprint.kv.page_size
-        room = info.pool_tokens - pages * page_size // info.groups.count
-        return info.groups.longest(room, info.chunk_size, page_size)
+    def room_besides(self, pages: int) -> int:
+        """The rest of its pool, in tokens as `CacheGroups.kept` counts them."""
+        info = self.info
+        return info.pool_tokens - pages * info.fingerprint.kv.page_size // info.groups.count
+
+    def longest_besides(self, pages: int) -> int:
+        """The longest sequence that fits there."""
+        info = self.info
+        return info.groups.longest(self.room_besides(pages), info.chunk_size, info.fingerprint.kv.page_size)
 
     def expect_prefill(self, request: str, prefill: PendingPrefill) -> None:
         self.pending[request] = prefill

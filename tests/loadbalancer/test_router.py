@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from common.cache_groups import CacheGroups
 from common.messages import Counters, Job, PageCounts, Status
 from loadbalancer.errors import ApiError
 from loadbalancer.routing.estimates import Targets
@@ -107,3 +108,23 @@ def test_a_model_is_found_by_name():
     for name in ("third", None):
         with pytest.raises(ApiError, match="choose from: model, second"):
             fleet.exemplar(name)
+
+
+WINDOWS = CacheGroups((400,) * 6)
+
+
+@pytest.mark.parametrize(("length", "fit"), [(40, 24), (400, 2), (1600, 1)])
+def test_a_migration_counts_the_window_pages_of_the_streams_that_are_coming(length, fit):
+    fleet = router(*(info(name, "decode", 1000, groups=WINDOWS, chunk_size=8) for name in "ab"))
+    source, target = fleet.workers.values()
+    source.unanswered = SILENT_PINGS  # so that it is no target itself
+    while fleet.migration_target(source, Job("r", [1] * (length - 1), 5), 1):
+        target.unreported.append(length)
+    assert len(target.unreported) == fit
+
+
+def test_the_longest_sequence_of_a_pool_with_windows_is_not_searched_for_again(monkeypatch):
+    fleet = router(*(info(name, "decode", 1000, groups=WINDOWS) for name in "abc"))
+    first = route(fleet)
+    monkeypatch.delattr(CacheGroups, "most_pages")
+    assert route(fleet) != first

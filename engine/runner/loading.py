@@ -35,7 +35,7 @@ from engine.models.checkpoint.loader import WeightLoader
 from engine.models.checkpoint.weights import Checkpoint, SeededWeights, StoredWeights, Weights
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
-from engine.models.drafts.choice import choose_draft
+from engine.models.drafts.choice import DraftChoice, choose_draft
 from engine.models.drafts.head import Head
 from engine.models.drafts.loading import DraftWeights
 from engine.models.interface import Model
@@ -115,11 +115,24 @@ def probe_of(
     scales = kv_scales.choose_scales(loader) if kv_dtype == FP8 else None
     chunk_size = settings.chunked_prefill_size or DEFAULT_CHUNK[device.type]
     choice = choose_draft(settings, folder, config)
+    _check_ranks_draft_alike(choice, group)
     draft = DraftWeights(choice, loader, settings) if choice.config else None
     if draft:
         _check_fp8(kernels, device, used=draft.loader.config.has_fp8_weights)
     speculation = _speculation(settings, choice.algorithm)
     return Probe(settings, loader, layout, kv_dtype, scales, chunk_size, speculation, draft)
+
+
+def _check_ranks_draft_alike(choice: DraftChoice, group: Group) -> None:
+    """Nodes may keep a draft model at different paths, so equal flags do not show it."""
+    ours = f"{choice.algorithm} {choice.config.digest()[:12]}" if choice.config else choice.algorithm
+    first, *others = group.gather_objects(ours)
+    for rank, theirs in enumerate(others, 1):
+        if theirs != first:
+            raise UserError(
+                f"the drafter is {theirs} on rank {rank}, but {first} on rank 0. "
+                "Give every node the same --speculative-draft-model-path."
+            )
 
 
 def _weights(settings: WorkerSettings, folder: Path, config: ModelConfig, device: torch.device) -> Weights:

@@ -146,6 +146,17 @@ def test_nodes_that_disagree_say_how(tiny):
             assert "--page-size is 8 on rank 1, but 16 on rank 0" in node.output()
 
 
+def test_nodes_that_would_draft_differently_say_so(tiny):
+    group = "--model", tiny, "--tp", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"
+    with (
+        ForkedServer("decode", *group, "--speculative-draft-model-path", tiny) as first,
+        ForkedServer("decode", *group, "--node-rank", 1) as second,
+    ):
+        for node in (first, second):
+            assert node.process.wait(90) == 1
+            assert "the drafter is ngram on rank 1, but standalone" in node.output()
+
+
 def test_ranks_that_copy_a_kv_head_must_round_alike(tmp_path):
     model = save_llama(tmp_path, num_key_value_heads=1)
     group = "--model", model, "--tp", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"

@@ -64,4 +64,15 @@ class Head(DraftModel):
         return [hash((self._name, *each)) for each in zip(slots, following, strict=False)]
 
 
+class Forcing:
+    """Stands in for a grammar's steering. It forces up to three tokens, of which some are wrong."""
+
+    def __init__(self, output, truth):
+        self._output, self._answer = output, truth.answer
+
+    def forced(self, most):
+        ahead = self._answer[len(self._output) :][: min(most, self._output[-1] % 4)]
+        return [token if token % 5 else token + 1 for token in ahead]
+
+
 MODELS = {"standalone": Standalone, "eagle3": Head, "nextn": Head}

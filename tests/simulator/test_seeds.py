@@ -34,6 +34,7 @@ STATES = [
     "flipped bit", "checksum failure", "read cut short", "broken path", "failing pair", "flush",
     "prompt sent once", "no link to be had",
     "accepted draft", "rejected draft", "pulled draft KV", "flipped bit in draft KV", "drafts past a gap",
+    "forced drafts beside a draft model",
     "draft model catches up", "prefill in a ring", "hit past a window", "hit that a window cut short",
     "ending stop", "ending length", "ending cancelled", "ending orphaned", "ending 429",
     *(f"state {each.name}" for each in State),

@@ -14,7 +14,7 @@ from kvtransfer.holds import Expose
 from kvtransfer.protocol import Closed, Offer
 from kvtransfer.pulls import Corrupted
 from tests.simulator.clock import Actor
-from tests.simulator.drafts import MODELS, Head, Standalone
+from tests.simulator.drafts import MODELS, Forcing, Head, Standalone
 from tests.simulator.model import FINGERPRINT, ONE_GROUP, PAGE, REJECTED, VOCABULARY, Memory
 from tests.simulator.network import Process
 from tests.simulator.transfer import Transfer
@@ -156,7 +156,7 @@ class Node(Process, VirtualWorker):
         self.after(TICK_S, self.tick)
 
     def _compiled(self, sequence):
-        self.core.compiled(sequence, None, None)
+        self.core.compiled(sequence, sequence.job.grammar, None)
         self.react()
 
     def _ask_failed(self, ask):
@@ -199,6 +199,10 @@ class Node(Process, VirtualWorker):
         assert REJECTED not in self.memory.read(named), "a rejected draft's KV is named"
 
     def _run_span(self, span, truth):
+        if span.draws and (history := span.draws[0].history):
+            history.steering = Forcing(history.tokens, truth)
+        if self.drafter and span.kind is Kind.VERIFY and span.tokens[1] >= 0:
+            self.clock.seen["forced drafts beside a draft model"] += 1
         if span.drafting and span.drafting.drafts:
             if isinstance(self.drafter, Standalone):  # it stops once it is unsure
                 span = span.with_drafts(min(span.drafting.drafts, self.clock.rng.randint(1, 9)))

@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from common.cache_groups import CacheGroups
 from common.costs import Costs
 from common.profile import Profile, WorkerProfile
 from common.settings import BalancerSettings
@@ -53,6 +54,14 @@ def test_runs_of_steps_give_what_single_steps_do(monkeypatch, prefill, pool):
     in_runs = times()
     monkeypatch.setattr(worker, "LONGEST_RUN_S", 0)
     assert in_runs == pytest.approx(times(), abs=0.5 if pool < 1000 else 1e-6)
+
+
+def test_a_window_lets_a_longer_prompt_fit_and_moves_only_its_own_pages():
+    like = replace(WORKER, pool_tokens=7000, max_model_len=9000)
+    profile = replace(PROFILE, prefill=like, decode=like, groups=CacheGroups((1024,) * 3))
+    replay = replayed([TraceRow(0, 8192, 300)], 1, 1, profile)
+    assert replay.records[0].finished
+    assert replay.pulled_by_second.total() == (8192 + 3 * 1024) / 4
 
 
 def test_equal_blocks_are_reused_and_cache_aware_routing_finds_them():

@@ -21,7 +21,7 @@ def grammars(smollm):
 
 
 def job(regex, size=0):
-    return Job("", [], 1, grammar=grammar_of("regex", regex, "never", {}), grammar_bytes=size)
+    return Job("", [], 1, grammar=grammar_of("regex", regex, {}, "never", {}), grammar_bytes=size)
 
 
 def test_a_grammar_waits_for_room_and_those_out_of_use_make_it(grammars):
@@ -73,7 +73,7 @@ def test_a_renewed_matcher_gives_the_same_masks_in_less_memory(grammars, monkeyp
     [("regex", "(1|2)c{200000}", "1"), ("json", {"enum": ["1" + "c" * 50_000, "2"]}, '"1')],
 )
 def test_a_long_run_of_forced_text_is_not_worked_out_ahead(grammars, kind, value, opening):
-    progress = Progress(grammars.compile(grammar_of(kind, value, "never", {})))
+    progress = Progress(grammars.compile(grammar_of(kind, value, {}, "never", {})))
     before = sum(psutil.heap_info()[:2])
     progress.advance(grammars.vocabulary.tokenize_str(opening))
     assert any(progress.mask())

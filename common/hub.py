@@ -14,10 +14,12 @@ SMALL_FILES = [
     *CONFIG_FILES,
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]

@@ -17,7 +17,14 @@ from common.tokenizer import TextFiles
 
 log = logging.getLogger(__name__)
 
-INPUTS = ("config.json", "generation_config.json", "tokenizer_config.json", *tokenizer.COPIED)
+INPUTS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    *tokenizer.COPIED,
+    tokenizer.RANKS,
+    tokenizer.PROCESSORS_TEMPLATE,
+)
 LIBRARIES = ("transformers", "tokenizers")
 MOST_KEPT = 16
 
@@ -40,7 +47,7 @@ def text_of(folder: Path) -> TextFiles:
 def _entry(folder: Path) -> Path | None:
     """Named for the contents of all that it depends on, our own reader included, so it cannot be stale."""
     present = [name for name in INPUTS if (folder / name).exists()]
-    if "tokenizer.json" not in present:
+    if not {"tokenizer.json", tokenizer.RANKS} & set(present):
         return None
     try:
         contents = [path.read_bytes() for path in (Path(tokenizer.__file__), *map(folder.joinpath, present))]

@@ -1,5 +1,6 @@
 """A model's text side, as one value. Workers read it from disk, and pass it to load balancers."""
 
+import base64
 import hashlib
 import tempfile
 from pathlib import Path
@@ -31,6 +32,16 @@ COPIED = (
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
+PROCESSORS_TEMPLATE = "chat_template.json"  # where some models that see images keep their only one
+# Kimi's vocabulary is in tiktoken's format. The rest is in its code, which we do not run: how text is cut
+# into words before they are merged, and how many special tokens follow the vocabulary.
+RANKS, KIMI_CLASS, KIMI_SPECIALS = "tiktoken.model", "TikTokenTokenizer", 256
+_UPPER, _LOWER = (rf"[{own}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for own in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_WORDS = (
+    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class TextFiles(msgspec.Struct, frozen=True):
@@ -56,21 +67,23 @@ def read_text_files(folder: Path) -> TextFiles:
     """It imports transformers, and so torch: only workers call it."""
     ends = _end_tokens(folder / "config.json") | _end_tokens(folder / "generation_config.json")
     sampling = _sampling(folder / "generation_config.json")
-    if not (folder / "tokenizer.json").exists():
+    converted = None if (folder / "tokenizer.json").exists() else _from_ranks(folder)
+    if not (converted or (folder / "tokenizer.json").exists()):
         return TextFiles(None, None, {}, sorted(ends), sampling)
-    loaded = _as_transformers_loads_it(folder)
+    loaded = _as_transformers_loads_it(folder, converted)
     if loaded.init_kwargs.get("sanitize_control_tokens"):
         raise UserError(
             f"sanitize_control_tokens in {folder / 'tokenizer_config.json'} is not supported. "
             "Take it out, and special tokens in a message will be read as such."
         )
     ends |= {loaded.eos_token_id} - {None}
-    chat = loaded.chat_template
+    chat = loaded.chat_template or read_json(folder / PROCESSORS_TEMPLATE).get("chat_template")
     named = chat if isinstance(chat, dict) else {"default": chat}
     templates = {name: source for name, source in named.items() if isinstance(source, str)}
     replies = read_json(folder / "tokenizer_config.json").get("response_template")
+    rebuilt = loaded.backend_tokenizer.to_str()
     return TextFiles(
-        _with_the_files_own_stages(loaded.backend_tokenizer.to_str(), folder),
+        rebuilt if converted else _with_the_files_own_stages(rebuilt, folder),
         templates.get("default"),
         {name: str(token) for name, token in loaded.special_tokens_map.items()},
         sorted(ends),
@@ -82,8 +95,53 @@ def read_text_files(folder: Path) -> TextFiles:
 
 
 def _end_tokens(path: Path) -> set[int]:
-    listed = read_json(path).get("eos_token_id")
+    config = read_json(path)
+    listed = config.get("eos_token_id")
+    if listed is None and isinstance(text := config.get("text_config"), dict):
+        listed = text.get("eos_token_id")
     return {token for token in (listed if isinstance(listed, list) else [listed]) if isinstance(token, int)}
+
+
+class _AddedToken(msgspec.Struct):
+    content: str
+    special: bool = True
+
+
+class _Specials(msgspec.Struct):
+    added_tokens_decoder: dict[int, _AddedToken] = {}
+
+
+def _from_ranks(folder: Path) -> str | None:
+    """A tokenizer.json that gives the ids that tiktoken does, if the model has a vocabulary of that kind."""
+    settings = read_json(folder / "tokenizer_config.json")
+    if settings.get("tokenizer_class") != KIMI_CLASS or (source := _read(folder / RANKS)) is None:
+        return None
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    try:
+        lines = (line.split() for line in source.splitlines() if line.strip())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        if sorted(ranks.values()) != [*range(len(ranks))] or any(bytes([b]) not in ranks for b in range(256)):
+            raise ValueError("it must have every byte, and each rank from 0 up once")
+        named = msgspec.convert(settings, _Specials, str_keys=True).added_tokens_decoder
+        end = max(len(ranks) + KIMI_SPECIALS, max(named, default=0) + 1)
+        if min(named, default=end) < len(ranks) or end > len(ranks) + 2 * KIMI_SPECIALS:
+            raise ValueError("the ids in added_tokens_decoder must follow its ranks")
+        converter: Any = TikTokenConverter(pattern=KIMI_WORDS)
+        converter.load_tiktoken_bpe = lambda _: ranks  # its own reader needs the tiktoken package
+        tokenizer = converter.converted()
+        added = (named.get(at) or _AddedToken(f"<|reserved_token_{at}|>") for at in range(len(ranks), end))
+        tokenizer.add_tokens(
+            [tokenizers.AddedToken(each.content, special=each.special, normalized=False) for each in added]
+        )
+        if tokenizer.get_vocab_size() != end:
+            raise ValueError("a token in added_tokens_decoder has another id too")
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UserError(
+            f"cannot read {folder / RANKS} with its tokenizer_config.json: {error!s:.300}. "
+            "Download them again."
+        ) from None
+    return str(tokenizer.to_str())
 
 
 def _with_the_files_own_stages(rebuilt: str, folder: Path) -> str:
@@ -98,13 +156,15 @@ def _with_the_files_own_stages(rebuilt: str, folder: Path) -> str:
     return msgspec.json.encode(settled | {name: stages[name] for name in STAGES}).decode()
 
 
-def _as_transformers_loads_it(folder: Path) -> Any:
+def _as_transformers_loads_it(folder: Path, converted: str | None) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
     model, settings = read_json(folder / "config.json"), read_json(folder / "tokenizer_config.json")
     # A model's own code is never run.
     model.pop("auto_map", None)
     settings.pop("auto_map", None)
+    if converted:
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     for name, token in settings.items():
         if name.endswith("_token") and isinstance(token, dict):
             token.setdefault("__type", "AddedToken")  # transformers fails without it
@@ -122,6 +182,8 @@ def _as_transformers_loads_it(folder: Path) -> Any:
                 read_json(folder / name)  # its refusal names the file
             if (source := _read(folder / name)) is not None:
                 (copy / name).write_text(source, "utf-8")
+        if converted:
+            (copy / "tokenizer.json").write_text(converted, "utf-8")
         try:
             loaded = AutoTokenizer.from_pretrained(copy, config=config, trust_remote_code=False)
             if not loaded.is_fast:

@@ -5,12 +5,14 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from engine.kernels.activation import SILU, SWIGLU, Activation, ExpertForm
 from engine.kernels.batch import Batch
 from engine.kernels.choices import Choices
 from engine.kernels.draws import Draws, Sampled
 from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import Matrix
 from engine.kernels.routing import Routing
+from engine.kernels.softmax import PLAIN, Softmax
 
 Packed = TypeVar("Packed")
 
@@ -40,33 +42,60 @@ class Kernels(Protocol[Packed]):
         Even a row of NaN, as a graph's padding may be, chooses experts that exist.
         """
 
-    def experts(self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, shares: Tensor) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Packed,
+        down: Packed,
+        chosen: Tensor,
+        shares: Tensor,
+        form: ExpertForm = SWIGLU,
+    ) -> Tensor:
         """Sums the gated MLPs that each token has `chosen` from the stacks, each times its share.
 
         `chosen` is int64 and `shares` float32, both [token][choice].
         """
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0
+    ) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMSNorm of the sum.
 
-        Without `x`, `residual` may be some columns of a wider tensor.
+        Without `x`, `residual` may be some columns of a wider tensor. `offset` is added to the weight in
+        float32.
         """
 
-    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> None:
         """RMSNorm in place, of as many of each row's first heads as `weight` has rows."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+    def mean_squares(self, x: Tensor, split: int, end: int) -> Tensor:
+        """float32 [token][2]: of each row's columns before `split`, and of those from there to `end`."""
+
+    def norm_by(self, x: Tensor, means: Tensor, weight: Tensor, split: int, epsilon: float) -> None:
+        """RMSNorm in place of the same two runs, given their mean squares, which ranks may have pooled."""
+
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor: ...
 
     def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
         """RoPE at int32 positions, as [token][cosines | sines]. It and the frequencies are float32."""
 
     def attention(
-        self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        window: int,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         """Rotates queries and keys, caches keys and values, and attends causally. May overwrite `qkv`.
 
         `pool` is [page][kv head][layer][k|v][token][dim], in the model's dtype or FP8. Slots past a
         sequence's end may hold anything. A query sees the last `window` keys, or all if that is 0.
+        The table's entry for a page that no query sees is never read. A `rotation` that is narrower than a
+        head turns its first items.
         The caller keeps an FP8 pool's keys and values within ±448, as engine/models/layers/kv_scales.py does.
         """
 

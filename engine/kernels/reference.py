@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.activation import SILU, SWIGLU, Activation, ExpertForm
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import checksum
 from engine.kernels.choices import Choices
@@ -12,6 +13,7 @@ from engine.kernels.latent import absorbed_attention
 from engine.kernels.matrix import FP8, LARGEST, Matrix, round_to_fp8
 from engine.kernels.routing import Routing, choose_experts
 from engine.kernels.sampling import sample
+from engine.kernels.softmax import PLAIN, Softmax
 
 SCORES_AT_ONCE = 1 << 27
 
@@ -41,26 +43,60 @@ class TorchKernels:
     def route(self, x: Tensor, weight: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
         return choose_experts(functional.linear(x.float(), weight.dense(torch.float32)), routing)
 
-    def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        chosen: Tensor,
+        shares: Tensor,
+        form: ExpertForm = SWIGLU,
+    ) -> Tensor:
         parts = x.new_empty(*chosen.shape, x.shape[1])
         for expert in chosen.unique().tolist():
             tokens, choices = torch.where(chosen == expert)
-            inner = self.silu_mul(self.linear(x[tokens], gate_up.at(expert), x.dtype))
+            wide = self.linear(x[tokens], gate_up.at(expert), x.dtype)
+            if form.weighs_inputs:
+                wide = wide * shares[tokens, choices, None]
+            if form.gate_up_bias is not None:
+                wide = wide.float() + form.gate_up_bias[expert]
+            inner = self.activate(wide, form.activation).to(x.dtype)
             parts[tokens, choices] = self.linear(inner, down.at(expert), x.dtype)
-        return (parts * shares[:, :, None]).sum(1).to(x.dtype)
+        if form.down_bias is not None:
+            parts = parts.float() + form.down_bias[chosen]
+        return (parts if form.weighs_inputs else parts * shares[:, :, None]).sum(1).to(x.dtype)
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0
+    ) -> Tensor:
         if x is not None:
             residual += x
+        if offset:
+            wide = functional.rms_norm(residual.float(), weight.shape, weight.float() + offset, epsilon)
+            return wide.to(residual.dtype)
         return functional.rms_norm(residual, weight.shape, weight, epsilon)
 
-    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> None:
         heads = x[:, : weight.numel()].unflatten(1, weight.shape)
-        heads.copy_(functional.rms_norm(heads.float(), weight.shape[1:], eps=epsilon) * weight)
+        heads.copy_(
+            functional.rms_norm(heads.float(), weight.shape[1:], eps=epsilon) * (weight.float() + offset)
+        )
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return functional.silu(gate) * up
+    def mean_squares(self, x: Tensor, split: int, end: int) -> Tensor:
+        return torch.stack([run.float().square().mean(1) for run in (x[:, :split], x[:, split:end])], 1)
+
+    def norm_by(self, x: Tensor, means: Tensor, weight: Tensor, split: int, epsilon: float) -> None:
+        for index, run in enumerate((slice(split), slice(split, len(weight)))):
+            x[:, run] = x[:, run] * (means[:, index, None] + epsilon).rsqrt() * weight[run]
+
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        if activation == SILU:
+            gate, up = gate_up.chunk(2, dim=1)
+            return functional.silu(gate) * up
+        (slope, cubic, limit, lift), (gate, up) = activation, gate_up.float().chunk(2, dim=1)
+        if limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return (gate * torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + lift)).to(gate_up.dtype)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
         angles = positions[:, None] * frequencies
@@ -68,12 +104,22 @@ class TorchKernels:
         return unit if magnitude == 1 else unit * magnitude
 
     def attention(
-        self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        window: int,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         _, kv_heads, _, planes, page_size, dim = pool.shape
-        heads, unrotated = qkv.view(len(qkv), -1, dim), dim - rotation.shape[1]
+        heads, rotated = qkv.view(len(qkv), -1, dim), 0 if rotation is None else rotation.shape[1]
         query_heads = heads.shape[1] - planes * kv_heads
-        _rotate(heads[:, : query_heads + kv_heads, unrotated:], rotation)
+        if rotation is not None:
+            turned = slice(rotated) if planes == 2 else slice(-rotated, None)  # a latent's tail
+            _rotate(heads[:, : query_heads + kv_heads, turned], rotation)
         queries, new = heads[:, :query_heads], heads[:, query_heads:].unflatten(1, (planes, kv_heads))
         if pool.dtype == FP8:
             new = new.clamp(-LARGEST[FP8], LARGEST[FP8]).to(FP8)
@@ -83,12 +129,17 @@ class TorchKernels:
         starts, out = batch.starts.tolist(), []
         tables = zip(batch.lengths.tolist(), batch.table_starts.tolist(), strict=True)
         for index, (length, at) in enumerate(tables):
-            pages = batch.table[at : at + -(-length // page_size)]
+            ours = queries[starts[index] : starts[index + 1]]
+            skipped = softmax.oldest(length - len(ours), window) // page_size
+            pages, first = batch.table[at + skipped : at + -(-length // page_size)], skipped * page_size
             # [k|v][kv head][token][dim]
-            context = cache.permute(2, 1, 0, 3, 4).index_select(2, pages).flatten(2, 3)[:, :, :length]
-            context = context.view(pool.dtype).to(qkv.dtype)
-            values = context[1] if planes == 2 else context[0, :, :, :unrotated]
-            out.append(_attend(queries[starts[index] : starts[index + 1]], context[0], values, scale, window))
+            context = cache.permute(2, 1, 0, 3, 4).index_select(2, pages).flatten(2, 3)
+            context = context[:, :, : length - first].view(pool.dtype).to(qkv.dtype)
+            values = context[1] if planes == 2 else context[0, :, :, :-rotated]
+            if softmax.is_plain:
+                out.append(_attend(ours, context[0], values, scale, window))
+            else:
+                out.append(_attend_by_scores(ours, context[0], values, first, scale, window, softmax))
         return torch.cat(out)
 
     latent_attention = absorbed_attention
@@ -128,3 +179,29 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
         queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     )
     return out[0].transpose(0, 1).reshape(count, -1)
+
+
+def _attend_by_scores(
+    queries: Tensor, keys: Tensor, values: Tensor, first: int, scale: float, window: int, softmax: Softmax
+) -> Tensor:
+    """For what torch's own attention lacks. `first` is the position of the first key."""
+    (count, heads, _), (kv_heads, length, _) = queries.shape, keys.shape
+    places, out = torch.arange(first, first + length, device=keys.device), []
+    at_once = max(1, SCORES_AT_ONCE // (4 * heads * length))
+    keys, values = keys.float(), values.float()
+    for part, positions in zip(queries.split(at_once), places[-count:, None].split(at_once), strict=True):
+        scores = torch.einsum("tkgd,ksd->kgts", part.float().unflatten(1, (kv_heads, -1)), keys) * scale
+        if softmax.cap:
+            scores = torch.tanh(scores / softmax.cap) * softmax.cap
+        seen = places <= positions
+        if window:
+            seen &= (
+                places // window == positions // window if softmax.chunked else places > positions - window
+            )
+        scores.masked_fill_(~seen, -torch.inf)
+        if softmax.sinks is not None:
+            scores = torch.cat(
+                [scores, softmax.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(part), 1)], 3
+            )
+        out.append(torch.einsum("kgts,ksd->tkgd", scores.softmax(3)[..., :length], values).flatten(1))
+    return torch.cat(out).to(queries.dtype)

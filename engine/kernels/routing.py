@@ -15,16 +15,20 @@ class Routing(NamedTuple):
     scale: float = 1.0  # multiplies them after that
     shared: int = 0  # how many more experts follow the routed ones. Every token takes those, at a share of 1
     bias: Tensor | None = None  # only ranks. With it the scores are sigmoids, and without it a softmax
+    sigmoid: bool = False  # they are sigmoids even without that bias, and the logits rank
+    logit_bias: Tensor | None = None  # in float32
 
 
 def choose_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Overwrites `logits`."""
-    if routing.bias is None:
+    if routing.logit_bias is not None:
+        logits += routing.logit_bias
+    if routing.bias is None and not routing.sigmoid:
         ranking = scores = logits.softmax(1)
     else:
         # torch's own sigmoid rounds the last items of a tensor differently from the others.
-        scores = logits.neg_().exp_().add_(1).reciprocal_()
-        ranking = scores + routing.bias
+        scores = (logits.neg() if routing.bias is None else logits.neg_()).exp_().add_(1).reciprocal_()
+        ranking = logits if routing.bias is None else scores + routing.bias
     if closed := routing.groups - routing.open_groups:
         groups = ranking.unflatten(1, (routing.groups, -1))
         merits = groups.topk(1 if routing.bias is None else 2).values.sum(2, keepdim=True)

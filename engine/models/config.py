@@ -10,7 +10,7 @@ import msgspec
 
 from common.errors import UserError
 from common.hub import read_json
-from engine.models import unbuilt
+from engine.models import nested, unbuilt
 from engine.models.families import Count, Dimensions, Even, Family, Natural, families_of
 from engine.models.quantization import Quantization, parse_quantization
 
@@ -21,9 +21,21 @@ COMMON = (
     "logit_scale", "dtype",
 )  # fmt: skip
 # For these null means none, and not the default.
-NULL_IS_ZERO = ("sliding_window", "q_lora_rank", "n_shared_experts")
+NULL_IS_ZERO = (
+    "sliding_window", "attention_chunk_size", "q_lora_rank", "n_shared_experts",
+    "attn_logit_softcapping", "final_logit_softcapping",
+)  # fmt: skip
+# A family sees these among its own settings, even where they stand in rope_scaling or rope_parameters.
+FROM_ROPE = (
+    "rope_theta",
+    "partial_rotary_factor",
+    "llama_4_scaling_beta",
+    "original_max_position_embeddings",
+)
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Theta = Annotated[float, msgspec.Meta(gt=1, le=1e30)]
+Cap = Annotated[float, msgspec.Meta(ge=0, le=1e30)]  # x becomes cap * tanh(x / cap), unless it is 0
 Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
 
 
@@ -56,6 +68,24 @@ class YarnScaling(msgspec.Struct, frozen=True, tag="yarn"):
             raise ValueError("attn_factor beside attention_factor is not supported; give only one")
 
 
+class QueryGrowth(msgspec.Struct, frozen=True):
+    """In those layers a query is multiplied by 1 + strength * log(1 + (position + shift) // period)."""
+
+    layers: tuple[int, ...]
+    strength: Finite
+    period: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+    shift: int = 0
+
+
+class Gelu(msgspec.Struct, frozen=True, tag="gelu"):
+    """In its tanh form."""
+
+
+class ClampedSwiglu(msgspec.Struct, frozen=True, tag="clamped_swiglu"):
+    swiglu_alpha: Positive
+    swiglu_limit: Positive
+
+
 class Latent(msgspec.Struct, frozen=True):
     """Latent attention has one KV head, and the model's `head_dim` is the rotated end of a head."""
 
@@ -77,6 +107,13 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
     sigmoid: bool = False  # DeepSeek-V3's scores, with a bias that only ranks; otherwise a softmax
     norm_topk_prob: bool = False
     routed_scaling_factor: Positive = 1.0
+    # The rest enter the digest only where they are set.
+    ranking_bias: bool = True  # whether sigmoids have that bias
+    biased: bool = False  # the router's logits, and each expert's projections
+    weighs_inputs: bool = False  # a share multiplies an expert's input, and not its result
+    gated_shared_size: Annotated[int, msgspec.Meta(ge=0, multiple_of=2)] = 0  # of one with a sigmoid gate
+    # Where one tensor holds all experts: how each one's outputs lie, with gates before ups or in turns.
+    fused_in: Literal["rows", "columns", "alternate columns"] = "rows"
 
     def __post_init__(self) -> None:
         size, rest = divmod(self.num_experts, self.n_group)
@@ -111,7 +148,7 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     num_key_value_heads: Count
     head_dim: Even
     rms_norm_eps: Positive = 1e-6
-    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
+    rope_theta: Theta = 10000.0
     rope_scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
     tie_word_embeddings: bool = False
     logit_scale: Positive = 1.0
@@ -129,11 +166,36 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     quantization: Literal["int4", "int8", "fp8"] | None = None  # what weights are rounded to as they load
     fp8_activations: bool = False  # whether the inputs of FP8 projections are rounded to FP8 too
     dtype: str = "float32"
+    # The rest enter the digest only where they are set, so that a new part changes no other model's.
+    chunked_windows: bool = False  # a window is the size of a chunk, and a query sees only its own chunk
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0  # the share of a head that turns
+    interleaved_rope: bool = False  # neighbours turn together, and not items half a head apart
+    window_rope_theta: Theta | None = None  # layers with a window have this RoPE, with no scaling
+    unrotated_layers: tuple[int, ...] = ()
+    # For each head; for all of a layer's heads together; or for each head that has RoPE, with no weights.
+    qk_norm_kind: Literal["head", "layer", "weightless"] = "head"
+    query_growth: QueryGrowth | None = None
+    query_pre_attn_scalar: Positive | None = None  # takes the place of head_dim in the scores' scale
+    attention_sinks: bool = False
+    attn_logit_softcapping: Cap = 0.0
+    final_logit_softcapping: Cap = 0.0
+    embedding_scale: Positive = 1.0
+    norm_offset: Finite = 0.0  # is added to the weights of every RMSNorm
+    output_norms: bool = False  # on what attention and the MLP add to the residual
+    activation: Gelu | ClampedSwiglu | None = None  # None for SiLU
+    overflows_float16: bool = False
+    tensor_prefix: str = ""  # before every name in the checkpoint, which may then hold a vision tower too
     fallback: Fallback | None = None
 
     def digest(self) -> str:
         """The dtype that a model was saved in is left out: the one that it runs in is what counts."""
-        return hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(self, dtype=""))).hexdigest()
+        experts = self.experts and _fields_set(self.experts, "routed_scaling_factor")
+        fields = _fields_set(self, "dtype") | {"experts": experts, "dtype": ""}
+        return hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
 
     @property
     def weight_format(self) -> str | None:
@@ -169,10 +231,21 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
 
+    def norms_qk(self, layer: int) -> bool:
+        return self.qk_norm and not (self.qk_norm_kind == "weightless" and layer in self.unrotated_layers)
+
     def stored_name(self, tensor: str) -> str:
         for ours, theirs in self.tensor_names:
             tensor = tensor.replace(ours, theirs)
-        return tensor
+        return self.tensor_prefix + tensor
+
+
+def _fields_set(parts: msgspec.Struct, last: str) -> dict[str, object]:
+    """All fields up to `last`, and those after it that are not at their defaults."""
+    fields, found = msgspec.structs.fields(parts), msgspec.structs.asdict(parts)
+    later = fields[parts.__struct_fields__.index(last) + 1 :]
+    unset = {each.name for each in later if found[each.name] == each.default}
+    return {name: value for name, value in found.items() if name not in unset}
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -198,22 +271,26 @@ def config_file(folder: Path, flag: str) -> Iterator[tuple[dict[str, Any], dict[
 
 
 def parse_config(raw: dict[str, Any], hf_quant_config: dict[str, Any] | None = None) -> ModelConfig:
+    text = nested.text_model(raw)
+    raw, prefix = (raw, "") if text is None else (text, nested.TENSOR_PREFIX)
     raw = {name: 0 for name in NULL_IS_ZERO if name in raw} | _given(raw)
     config, *others = (_parse_as(family, raw) for family in families_of(raw))
     if any(other != config for other in others):
         raise ValueError(f"model_type {raw['model_type']!r} and architectures describe different models")
-    return msgspec.structs.replace(config, stored=parse_quantization(raw, hf_quant_config))
+    return msgspec.structs.replace(
+        config, stored=parse_quantization(raw, hf_quant_config), tensor_prefix=prefix
+    )
 
 
 def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:
-    refused = {name: off for name, off in unbuilt.MODEL.items() if name not in kind.__struct_fields__}
-    unbuilt.refuse(raw, refused | kind.unbuilt)
-    family = msgspec.convert(raw, kind)
+    raw = kind.as_published(raw)
     # The hub's files have rope_scaling beside rope_theta; transformers 5 saves both in rope_parameters.
-    published, saved = (_rope(raw.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
-    rope = published or saved
-    raw |= {name: rope[name] for name in ["rope_theta"] if name in rope}
-    rope |= {name: raw[name] for name in ["original_max_position_embeddings"] if name in raw}
+    published, saved = (_rope(raw.get(name) or {}, kind) for name in ("rope_scaling", "rope_parameters"))
+    rope = published or saved or kind.default_rope
+    rope = rope | {name: raw[name] for name in ["original_max_position_embeddings"] if name in raw}
+    raw = raw | {name: rope[name] for name in FROM_ROPE if name in rope}
+    unbuilt.refuse(raw, _not_obeyed(unbuilt.MODEL, kind) | kind.unbuilt)
+    family = msgspec.convert(raw, kind)
 
     implied = {
         "num_key_value_heads": family.num_attention_heads,
@@ -226,6 +303,14 @@ def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:
     config = msgspec.convert(implied | family.with_fields(**common) | family.parts(), ModelConfig)
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+    if not config.rotary_dim or config.rotary_dim % 2:
+        raise ValueError("partial_rotary_factor must leave RoPE an even number of a head's dimensions")
+    if (
+        config.qk_norm
+        and config.qk_norm_kind == "weightless"
+        and isinstance(config.rope_scaling, YarnScaling)
+    ):
+        raise ValueError("YaRN is not supported beside use_qk_norm")  # which would undo YaRN's lengthening
     if saved.get("rope_theta", config.rope_theta) != config.rope_theta:
         raise ValueError("rope_scaling hides the rope_theta in rope_parameters; put both in rope_parameters")
     if config.latent and isinstance(config.rope_scaling, LinearScaling | Llama3Scaling):
@@ -238,15 +323,19 @@ def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:
     return config
 
 
-def _rope(raw: object) -> dict[str, Any]:
+def _not_obeyed(settings: unbuilt.Unbuilt, kind: type[Family]) -> unbuilt.Unbuilt:
+    return {name: off for name, off in settings.items() if name not in kind.__struct_fields__}
+
+
+def _rope(raw: object, kind: type[Family]) -> dict[str, Any]:
     rope = _given(msgspec.convert(raw, dict[str, Any]))
-    unbuilt.refuse(rope, unbuilt.ROPE)
+    unbuilt.refuse(rope, _not_obeyed(unbuilt.ROPE, kind))
     return rope
 
 
 def _scaling(rope: dict[str, Any], family: Family) -> dict[str, Any] | None:
-    nested = [f"by {name}" for name, value in rope.items() if isinstance(value, dict)]
-    kind = nested[0] if nested else rope.get("rope_type", rope.get("type", "default"))
+    by_type = [f"by {name}" for name, value in rope.items() if isinstance(value, dict)]
+    kind = by_type[0] if by_type else rope.get("rope_type", rope.get("type", "default"))
     if kind not in ROPE_TYPES:
         raise ValueError(f"RoPE type {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}")
     if kind == "default":

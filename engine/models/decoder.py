@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
@@ -20,9 +21,14 @@ class Layer:
         prefix, latent = f"model.layers.{index}", loader.config.latent
         parts, experts = (loader, f"{prefix}.self_attn", cache), loader.config.experts_in(index)
         self.attention_norm = loader.vector(f"{prefix}.input_layernorm.weight")
-        self.attention = LatentAttention(*parts, latent) if latent else GroupedAttention(*parts)
+        self.attention = LatentAttention(*parts, latent) if latent else GroupedAttention(*parts, index)
         self.mlp_norm = loader.vector(f"{prefix}.post_attention_layernorm.weight")
         self.mlp = Mixture(loader, f"{prefix}.mlp", experts) if experts else Mlp(loader, f"{prefix}.mlp")
+        self.output_norms = [
+            loader.vector(f"{prefix}.{part}_output_norm.weight")
+            for part in ("attention", "mlp")
+            if loader.config.output_norms
+        ]
 
 
 class Decoder:
@@ -42,7 +48,9 @@ class Decoder:
             cache = LayerCache(place, window, kv_scales[index] if kv_scales else None)
             self._layers.append(Layer(loader, index, cache))
         self._norm = loader.vector("model.norm.weight")
-        self._rope = rope.frequencies(config).to(self.device), rope.magnitude(config)
+        self._rope = rope.Rope(loader)
+        # Rounded to the dtype, as it was in training.
+        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=self.dtype).item()
 
     def forward(
         self,
@@ -55,12 +63,14 @@ class Decoder:
 
         `tap` is shown the residual after each number of layers, from none to all. It must copy what it keeps.
         """
-        kernels, group, epsilon = self.kernels, self.group, self.config.rms_norm_eps
-        context = ForwardContext(batch, kernels.rotation(batch.positions, *self._rope), pool, group)
+        kernels, group, form = self.kernels, self.group, (self.config.rms_norm_eps, self.config.norm_offset)
+        context = ForwardContext(batch, self._rope.at(batch.positions), pool, group)
         residual = self.embedding.embed(batch.tokens)
+        if self._embedding_scale != 1:
+            residual *= self._embedding_scale
         x = None
         for depth, layer in enumerate(self._layers):
-            x = kernels.add_norm(x, residual, layer.attention_norm, epsilon)
+            x = kernels.add_norm(x, residual, layer.attention_norm, *form)
             if tap:
                 tap(depth, residual)
             x = layer.attention.forward(x, context)
@@ -68,11 +78,16 @@ class Decoder:
                 x, residual = x[wanted], residual[wanted]
                 if not len(wanted):
                     return x
-            x = layer.mlp.forward(kernels.add_norm(x, residual, layer.mlp_norm, epsilon), context)
-        x = kernels.add_norm(x, residual, self._norm, epsilon)
+            if layer.output_norms:
+                x = kernels.add_norm(None, x, layer.output_norms[0], *form)
+            x = layer.mlp.forward(kernels.add_norm(x, residual, layer.mlp_norm, *form), context)
+            if layer.output_norms:
+                x = kernels.add_norm(None, x, layer.output_norms[1], *form)
+        x = kernels.add_norm(x, residual, self._norm, *form)
         if tap:
             tap(len(self._layers), residual)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.output.logits(hidden, self.config.logit_scale)
+        logits, cap = self.output.logits(hidden, self.config.logit_scale), self.config.final_logit_softcapping
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits

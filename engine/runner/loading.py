@@ -289,6 +289,13 @@ def take_device(settings: WorkerSettings, rank: int) -> torch.device:
 
 
 def _dtype(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
+    narrow = settings.dtype == "float16" or (settings.dtype, config.dtype, device.type) == (
+        "auto",
+        "float16",
+        "cuda",
+    )
+    if narrow and config.overflows_float16:
+        raise UserError("this model's activations overflow float16. Set --dtype to bfloat16 or float32.")
     if settings.dtype != "auto":
         return DTYPES[settings.dtype]
     if config.dtype not in DTYPES:

@@ -238,11 +238,15 @@ def _one_layer_of_each_kind(loader: WeightLoader) -> list[int]:
     if fallback := loader.config.fallback:
         calls = zip(fallback.layers, windows, strict=True)
         return sorted({call: index for index, call in enumerate(calls)}.values())
+    unrotated = loader.config.unrotated_layers
     tensors = defaultdict[int, set[object]](set)
     for name, shape in weights.shapes.items():
         if found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name):
             tensors[int(found[1])].add((found[2], shape, weights.schemes.get(name)))
-    kinds = {(frozenset(each), windows and windows[index]): index for index, each in tensors.items()}
+    kinds = {
+        (frozenset(each), windows and windows[index], index in unrotated): index
+        for index, each in tensors.items()
+    }
     return sorted(kinds.values())
 
 

@@ -16,6 +16,7 @@ PROMPTS = [random.Random(length).choices(range(500), k=length) for length in (1,
 LONGER = [*PROMPTS[-1], 7]
 CACHED = 64  # the full pages that it shares with the prompt before it
 PAGES_PULLED, WINDOW_PAGES_PULLED = 1 + 2 + 5 + 1, 1 + 2 + 2 + 1
+WINDOWED = "mistral", "gpt_oss", "gemma2", "gemma3_text", "llama4_text"
 
 
 def serve(model, sizes, *flags):
@@ -40,6 +41,15 @@ def serve(model, sizes, *flags):
         ("qwen2", (1, 2), 2 * 2 * 16),
         ("qwen3", (2, 1), 2 * 2 * 24),
         ("qwen3_moe", (1, 2), 2 * 2 * 16),
+        ("qwen2_moe", (2, 1), 2 * 2 * 16),
+        ("glm4_moe", (1, 2), 2 * 2 * 24),
+        ("glm4_moe_lite", (2, 1), 40 + 8),
+        ("minimax_m2", (2, 1), 2 * 2 * 24),
+        ("gpt_oss", (1, 2), 2 * 2 * 24),
+        ("gemma2", (1, 2), 2 * 2 * 24),
+        ("gemma3_text", (2, 1), 2 * 2 * 24),
+        ("llama4_text", (2, 1), 2 * 2 * 24),
+        ("ministral3", (1, 2), 2 * 2 * 24),
         ("deepseek_v2", (2, 1), 40 + 8),  # the latent and its rotated part
         ("deepseek_v3", (2, 3), 3 * (40 + 8)),  # and every rank receives them whole
     ],
@@ -49,8 +59,14 @@ def test_a_pair_gives_transformers_tokens(tmp_path, family, sizes, numbers_a_tok
     answered, received = serve(model, sizes)
     for prompt, answer in answered:
         assert_greedy(model, prompt, answer)
-    pages = PAGES_PULLED + (WINDOW_PAGES_PULLED if family == "mistral" else PAGES_PULLED)  # in its 2 layers
+    pages = PAGES_PULLED + (WINDOW_PAGES_PULLED if family in WINDOWED else PAGES_PULLED)  # in its 2 layers
     assert received == pages * 16 * numbers_a_token * 4
+
+
+def test_a_norm_over_a_whole_layer_counts_a_shared_kv_head_once(tmp_path):
+    model = save_model(tmp_path, "minimax_m2", num_attention_heads=4)
+    for prompt, answer in serve(model, (4, 1))[0]:
+        assert_greedy(model, prompt, answer)
 
 
 def test_ranks_may_cut_through_an_fp8_checkpoints_blocks(tmp_path):

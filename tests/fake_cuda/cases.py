@@ -13,6 +13,7 @@ from engine.models.config import parse_config
 from engine.models.drafts.eagle3_config import eagle3_shapes, parse_eagle3
 from engine.models.drafts.nextn_config import JOINING, nextn_config, nextn_shapes
 from tests.fake_cuda.gpu import A100, B200, H100, L40S, Card
+from tests.support import published
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, MIXTRAL_8X7B, QWEN2_7B, QWEN3_30B_A3B
 
 LLAMA = LLAMA_8B | {"max_position_embeddings": 131072}
@@ -71,6 +72,8 @@ LLAMA_EAGLE3 = LLAMA | {
     "draft_vocab_size": 32000,
     "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 0, 0]},
 }
+LLAMA_4 = published.LLAMA_4_TEXT | {"no_rope_layer_interval": 2, "num_local_experts": 4}
+MINIMAX = published.MINIMAX_M2 | {"num_local_experts": 16}
 BLOCK_FP8 = {"quantization_config": DEEPSEEK_V3["quantization_config"]}
 ROW_FP8 = {"quantization_config": {"quant_method": "fbgemm_fp8"}}
 GPTQ_ORDERED = {"quantization_config": {"quant_method": "gptq", "desc_act": True, "sym": False}}
@@ -138,7 +141,19 @@ CASES = [
     *_on([H100], "mixtral-seeded", MIXTRAL_8X7B | {"max_position_embeddings": 32768}, load_format="dummy"),
     *_on([H100], "mistral-float16", MISTRAL_7B, dtype="float16"),
     *_on([H100], "smollm-float32", SMOLLM, dtype="float32"),
+    *_on([H100], "gpt-oss", published.GPT_OSS_20B | {"num_local_experts": 8}, drafter="off"),
+    *_on([H100], "gemma2", published.GEMMA_2_9B, layers=1, drafter="off"),
+    *_on([H100], "llama4", LLAMA_4, drafter="off"),
+    *_on([H100, A100, B200], "minimax-tp2", MINIMAX, layers=1, tp=2, drafter="off"),
+    *_on([H100], "qwen2-moe", published.QWEN2_57B_A14B | {"num_experts": 16}, layers=1, drafter="off"),
 ]
+# Cases of other families take every path through the kernels that these do.
+WITHOUT_A_CASE = {
+    "Gemma3ForCausalLM",
+    "Glm4MoeForCausalLM",
+    "Glm4MoeLiteForCausalLM",
+    "Ministral3ForCausalLM",
+}
 
 
 def save_models(case, folder):

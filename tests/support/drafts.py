@@ -108,6 +108,7 @@ class PlainNextN(nn.Module):
         shape = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
         published = json.loads((target_folder / "config.json").read_text()) | shape
         published = {name: each for name, each in published.items() if not name.endswith("layer_types")}
+        published |= {"mlp_layer_types": ["sparse"]} if config.model_type == "glm4_moe_lite" else {}
         self.block = AutoModelForCausalLM.from_config(AutoConfig.for_model(**published))
         self.enorm, self.hnorm = (nn.RMSNorm(hidden, config.rms_norm_eps) for _ in range(2))
         self.eh_proj = nn.Linear(2 * hidden, hidden, False)

@@ -6,11 +6,12 @@ import functools
 import json
 import shutil
 from array import array
+from pathlib import Path
 
 import msgspec
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from common.messages import Sampling
 from engine.cache.layout import KVLayout
@@ -54,6 +55,8 @@ DEEPSEEK = EXPERTS | {
     "routed_scaling_factor": 1.5,
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
 }
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 10, "sliding_window": 20, "tie_word_embeddings": False}
 # By model_type, what a small model of each family needs beyond TINY to show all of its parts.
 FAMILIES = {family.model_types[0]: {} for family in known_families().values()} | {
     "mistral": {"sliding_window": 20},
@@ -63,6 +66,52 @@ FAMILIES = {family.model_types[0]: {} for family in known_families().values()} |
     "qwen3_moe": EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
     "deepseek_v2": DEEPSEEK | {"topk_method": "group_limited_greedy"},
     "deepseek_v3": DEEPSEEK,
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": GEMMA
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {"sliding_attention": {"rope_theta": 50.0}, "full_attention": LINEAR},
+    },
+    "glm4_moe": EXPERTS
+    | {
+        "n_routed_experts": 12,
+        "head_dim": 24,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "routed_scaling_factor": 1.5,
+    },
+    "glm4_moe_lite": DEEPSEEK | {"rope_parameters": None},
+    "gpt_oss": {
+        "head_dim": 24,
+        "num_local_experts": 6,
+        "sliding_window": 20,
+        "swiglu_limit": 2.0,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "llama4_text": {
+        "head_dim": 24,
+        "intermediate_size": 48,
+        "intermediate_size_mlp": 200,
+        "num_local_experts": 4,
+        "moe_layers": [0],
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 26,
+        "floor_scale": 17,
+        "attn_scale": 0.5,
+    },
+    "minimax_m2": {
+        "head_dim": 24,
+        "rotary_dim": 8,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "bos_token_id": None,
+    },
+    "ministral3": {
+        "head_dim": 24,
+        "max_position_embeddings": 512,
+        "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5},
+    },
+    "qwen2_moe": EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 72},
 }
 SMALL_VOCABULARY = 1024
 GREEDY = Draw(Sampling(), 0, 0)
@@ -72,11 +121,15 @@ def save_model(folder, family, seed=0, shard="1GB", **changes):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **copy.deepcopy(TINY | FAMILIES[family] | changes))
     model = AutoModelForCausalLM.from_config(config)
-    for tensor in model.state_dict().values():
-        if tensor.dim() == 1:  # norms and biases start as constants, which would hide a mix-up
-            tensor += torch.randn_like(tensor) * 0.2
-    model.save_pretrained(folder, max_shard_size=shard)
+    unsettle(model).save_pretrained(folder, max_shard_size=shard)
     return folder
+
+
+def unsettle(model):
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1 or name.endswith("bias"):  # these start as constants, which would hide a mix-up
+            tensor += torch.randn_like(tensor) * 0.2
+    return model
 
 
 def save_llama(folder, seed=0, shard="1GB", **changes):
@@ -113,7 +166,10 @@ def edited_tensors(folder):
 
 @functools.cache
 def oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    raw = json.loads(Path(folder, "config.json").read_text())
+    kind = AutoModelForImageTextToText if "text_config" in raw else AutoModelForCausalLM
+    attention = "eager" if raw.get("attn_logit_softcapping") else None  # the default one ignores the cap
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention).eval()
 
 
 @torch.inference_mode()

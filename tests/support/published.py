@@ -95,3 +95,107 @@ DEEPSEEK_V3 = {
     "quantization_config": BLOCK_FP8,
     "torch_dtype": "bfloat16",
 }
+
+
+def _sizes(architecture, *sizes):
+    names = (
+        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    )
+    return dict(zip(names.split(), sizes, strict=True), architectures=[architecture], torch_dtype="bfloat16")
+
+
+def _nested(architecture, model_type, text):
+    text = {name: value for name, value in text.items() if name not in ("architectures", "torch_dtype")}
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "text_config": text,
+        "torch_dtype": "bfloat16",
+    }
+
+
+QWEN2_57B_A14B = QWEN2_7B | {
+    "architectures": ["Qwen2MoeForCausalLM"],
+    "vocab_size": 151936,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2560,
+    "shared_expert_intermediate_size": 20480,
+}
+GLM_4_5_AIR = _sizes("Glm4MoeForCausalLM", 151552, 4096, 10944, 46, 96, 8) | {
+    "head_dim": 128,
+    "attention_bias": True,
+    "partial_rotary_factor": 0.5,
+    "rope_theta": 1000000,
+    "n_routed_experts": 128,
+    "moe_intermediate_size": 1408,
+    "num_nextn_predict_layers": 1,
+}
+GLM_4_7 = (
+    GLM_4_5_AIR
+    | _sizes("Glm4MoeForCausalLM", 151552, 5120, 12288, 92, 96, 8)
+    | {
+        "use_qk_norm": True,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 160,
+        "moe_intermediate_size": 1536,
+        "routed_scaling_factor": 2.5,
+    }
+)
+GLM_4_7_FLASH = _sizes("Glm4MoeLiteForCausalLM", 154880, 2048, 10240, 47, 20, 20) | {
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "rope_theta": 1000000,
+}
+MINIMAX_M2 = _sizes("MiniMaxM2ForCausalLM", 200064, 3072, 1536, 62, 48, 8) | {
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "qk_norm_type": "per_layer",
+}
+GPT_OSS_20B = _sizes("GptOssForCausalLM", 201088, 2880, 2880, 24, 64, 8) | {"num_local_experts": 32}
+LLAMA_4_TEXT = _sizes("Llama4ForCausalLM", 202048, 5120, 8192, 48, 40, 8) | {"no_rope_layers": []}
+LLAMA_4_SCOUT = _nested("Llama4ForConditionalGeneration", "llama4", LLAMA_4_TEXT)
+LLAMA_4_MAVERICK = _nested(
+    "Llama4ForConditionalGeneration",
+    "llama4",
+    LLAMA_4_TEXT | {"num_local_experts": 128, "interleave_moe_layer_step": 2, "use_qk_norm": False},
+)
+GEMMA_2_9B = _sizes("Gemma2ForCausalLM", 256000, 3584, 14336, 42, 16, 8) | {"hidden_act": "gelu_pytorch_tanh"}
+GEMMA_3_4B = _nested(
+    "Gemma3ForConditionalGeneration",
+    "gemma3",
+    {
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+)
+GEMMA_3_27B_TEXT = (
+    GEMMA_3_4B["text_config"]
+    | _sizes("Gemma3ForCausalLM", 262208, 5376, 21504, 62, 32, 16)
+    | {"head_dim": 128, "query_pre_attn_scalar": 168}
+)
+MINISTRAL_3_8B_TEXT = _sizes("Ministral3ForCausalLM", 131072, 4096, 14336, 34, 32, 8)
+MISTRAL_SMALL_3_2 = _nested(
+    "Mistral3ForConditionalGeneration",
+    "mistral3",
+    _sizes("MistralForCausalLM", 131072, 5120, 32768, 40, 32, 8)
+    | {"head_dim": 128, "sliding_window": None, "rope_theta": 1e9},
+)
+KIMI_K2_5 = _nested(
+    "KimiK25ForConditionalGeneration",
+    "kimi_k25",
+    DEEPSEEK_V3
+    | _sizes("DeepseekV3ForCausalLM", 163840, 7168, 18432, 61, 64, 64)
+    | {
+        "model_type": "kimi_k2",
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 384,
+        "n_group": 1,
+        "topk_group": 1,
+        "num_nextn_predict_layers": 0,
+    },
+)

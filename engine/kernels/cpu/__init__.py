@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from common.host.board import Board
+from engine.kernels.activation import SILU, SWIGLU, Activation, ExpertForm
 from engine.kernels.batch import Batch
 from engine.kernels.checksum import as_words
 from engine.kernels.choices import Choices
@@ -20,6 +21,7 @@ from engine.kernels.latent import absorbed_attention
 from engine.kernels.matrix import Matrix, round_to_fp8
 from engine.kernels.memory import HUGE_PAGE, host_memory
 from engine.kernels.routing import Routing, choose_experts
+from engine.kernels.softmax import PLAIN, Softmax
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-bf16", "amx"]
 DTYPES = (torch.float32, torch.bfloat16)
@@ -37,6 +39,10 @@ def usable_instruction_sets() -> list[str]:
 
 def _module_name(instruction_set: str) -> str:
     return f"engine.kernels.cpu._{instruction_set.replace('-', '_')}"
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class CpuKernels:
@@ -90,13 +96,24 @@ class CpuKernels:
     def route(self, x: Tensor, weight: Panels, routing: Routing) -> tuple[Tensor, Tensor]:
         return choose_experts(self.linear(x, weight, torch.float32), routing)
 
-    def experts(self, x: Tensor, gate_up: Panels, down: Panels, chosen: Tensor, shares: Tensor) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Panels,
+        down: Panels,
+        chosen: Tensor,
+        shares: Tensor,
+        form: ExpertForm = SWIGLU,
+    ) -> Tensor:
         rows, count = chosen.shape
-        parts = self._routed(self.silu_mul(self._routed(x, gate_up, chosen)), down, chosen)
-        out = torch.empty_like(x)
+        before, after = (shares, None) if form.weighs_inputs else (None, shares)
+        inner = self._activate(
+            self._routed(x, gate_up, chosen), form.activation, before, form.gate_up_bias, chosen
+        )
+        parts, out = self._routed(inner, down, chosen), torch.empty_like(x)
         self._c.mix(
-            self._threads, self._bf16, parts.data_ptr(), shares.data_ptr(), out.data_ptr(),
-            rows, count, down.outputs,
+            self._threads, self._bf16, parts.data_ptr(), _address(after), _address(form.down_bias),
+            chosen.data_ptr(), out.data_ptr(), rows, count, down.outputs,
         )  # fmt: skip
         return out
 
@@ -110,23 +127,44 @@ class CpuKernels:
         )  # fmt: skip
         return out
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0
+    ) -> Tensor:
         residual = residual.contiguous()
         out = torch.empty_like(residual)
         self._c.add_norm(
-            self._threads, self._bf16, 0 if x is None else x.data_ptr(), residual.data_ptr(),
-            weight.data_ptr(), out.data_ptr(), *residual.shape, float(epsilon),
+            self._threads, self._bf16, _address(x), residual.data_ptr(),
+            weight.data_ptr(), out.data_ptr(), *residual.shape, float(epsilon), float(offset),
         )  # fmt: skip
         return out
 
-    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> None:
         sizes = *x.shape, *weight.shape
-        self._c.norm_heads(self._threads, self._bf16, x.data_ptr(), weight.data_ptr(), *sizes, float(epsilon))
+        self._c.norm_heads(
+            self._threads, self._bf16, x.data_ptr(), weight.data_ptr(), *sizes, float(epsilon), float(offset)
+        )
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def mean_squares(self, x: Tensor, split: int, end: int) -> Tensor:
+        means = torch.empty(len(x), 2, dtype=torch.float32)
+        self._c.mean_squares(self._threads, self._bf16, x.data_ptr(), means.data_ptr(), *x.shape, split, end)
+        return means
+
+    def norm_by(self, x: Tensor, means: Tensor, weight: Tensor, split: int, epsilon: float) -> None:
+        addresses = x.data_ptr(), means.data_ptr(), weight.data_ptr()
+        self._c.norm_by(self._threads, self._bf16, *addresses, *x.shape, split, len(weight), float(epsilon))
+
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        return self._activate(gate_up, activation, None, None, None)
+
+    def _activate(
+        self, gate_up: Tensor, activation: Activation, *shares_biases_chosen: Tensor | None
+    ) -> Tensor:
         rows, both = gate_up.shape
         out = torch.empty(rows, both // 2, dtype=self._dtype)
-        self._c.silu_mul(self._threads, self._bf16, gate_up.data_ptr(), out.data_ptr(), rows, both // 2)
+        self._c.activate(
+            self._threads, self._bf16, gate_up.data_ptr(), *map(_address, shares_biases_chosen),
+            out.data_ptr(), rows, both // 2, *map(float, activation),
+        )  # fmt: skip
         return out
 
     def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -136,19 +174,28 @@ class CpuKernels:
         return out
 
     def attention(
-        self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        window: int,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         _, kv_heads, layers, planes, page_size, dim = pool.shape
-        (rows, width), rotated, item = qkv.shape, rotation.shape[1], pool.itemsize
+        (rows, width), rotated, item = qkv.shape, 0 if rotation is None else rotation.shape[1], pool.itemsize
         heads, value_dim = width // dim - planes * kv_heads, dim if planes == 2 else dim - rotated
         layer_bytes = planes * page_size * dim * item
         out = torch.empty(rows, heads * value_dim, dtype=self._dtype)
         self._c.attention(
             self._threads, self._bf16, qkv.data_ptr(), out.data_ptr(), pool.data_ptr() + layer * layer_bytes,
             item == 1, kv_heads * layers * layer_bytes, layers * layer_bytes, page_size, planes,
-            rotation.data_ptr(), batch.slots.data_ptr(), batch.starts.data_ptr(), batch.lengths.data_ptr(),
+            _address(rotation), batch.slots.data_ptr(), batch.starts.data_ptr(), batch.lengths.data_ptr(),
             batch.table_starts.data_ptr(), batch.table.data_ptr(),
-            batch.lengths.shape[0], heads, kv_heads, dim, value_dim, rotated, window, float(scale),
+            batch.lengths.shape[0], heads, kv_heads, dim, value_dim, rotated, window, softmax.chunked,
+            _address(softmax.sinks), float(scale), float(softmax.cap),
         )  # fmt: skip
         return out
 

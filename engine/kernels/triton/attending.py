@@ -11,6 +11,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.choices import row_bucket
 from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import Matrix
+from engine.kernels.softmax import PLAIN, Softmax
 from engine.kernels.triton import cache_writes
 from engine.kernels.triton.flash_infer import FlashInfer
 from engine.kernels.triton.paged import Heads, Paged
@@ -28,17 +29,29 @@ class Attending(Products):
         return FlashInfer()
 
     def attention(
-        self, qkv: Tensor, rotation: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        window: int,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         _, kv_heads, _, _, page_size, dim = pool.shape
         group, cache = qkv.shape[1] // (kv_heads * dim) - 2, pool[:, :, layer]
-        block_group, block_half = next_power_of_2(group), next_power_of_2(dim // 2)
+        half = 0 if rotation is None else rotation.shape[1] // 2
+        block_group, block_half = next_power_of_2(group), next_power_of_2(max(1, half))
         cache_writes.rotate_and_cache[len(qkv), kv_heads](
             qkv, cache, rotation, batch.slots, pool.stride(1),
-            GROUP=group, KV_HEADS=kv_heads, DIM=dim, PAGE_SIZE=page_size,
+            GROUP=group, KV_HEADS=kv_heads, DIM=dim, HALF=half, PAGE_SIZE=page_size,
+            BLOCK_DIM=next_power_of_2(dim),
             BLOCK_GROUP=block_group, BLOCK_HALF=block_half, num_warps=cdiv(block_group * block_half, 1024),
         )  # fmt: skip
-        return self._attend(Heads(kv_heads, group, dim, 0, page_size, window), qkv, cache, batch, scale)
+        return self._attend(
+            Heads(kv_heads, group, dim, 0, page_size, window, softmax=softmax), qkv, cache, batch, scale
+        )
 
     def _attend(self, heads: Heads, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         out = queries.new_empty(len(queries), heads.kv_heads * heads.group * heads.dim)

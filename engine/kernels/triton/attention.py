@@ -1,8 +1,8 @@
 """The Triton kernels of paged attention. They find their work in the batch's tensors, and not in their grids.
 
 `cache` points at one layer's keys in page 0, head 0, and strides count items. A row is one head of one
-token, and `scale` is for base 2. A value has DIM items. With a TAIL, attention is latent: a key is its value
-and then TAIL rotated items, and is read only once.
+token, and `scale` and CAP are for base 2. A value has DIM items. With a TAIL, attention is latent: a key is
+its value and then TAIL rotated items, and is read only once.
 """
 
 import triton
@@ -16,10 +16,16 @@ Tensors = tuple[tl.tensor, ...]  # quoted below, since Triton refuses a name tha
 
 
 @triton.jit
+def _oldest(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The first key that a query sees."""
+    return tl.maximum(0, position // WINDOW * WINDOW if CHUNKED else position + 1 - WINDOW)
+
+
+@triton.jit
 def _stream(count: tl.tensor, length: tl.tensor, measure: "Tensors") -> "Tensors":
     """The oldest key that a stream sees, its blocks of keys from there, and its passes over them."""
-    widest, tokens, window, block = measure
-    oldest = tl.maximum(0, length - count + 1 - window)
+    widest, tokens, window, chunk, block = measure
+    oldest = tl.maximum(_oldest(length - count, window, False), _oldest(length - count, chunk, True))
     passes = tl.where(count <= widest, tl.cdiv(count, tokens), 0)
     return oldest, tl.cdiv(tl.maximum(1, length - oldest), block), passes
 
@@ -83,6 +89,13 @@ def _begin(
 
 
 @triton.jit
+def _sink(state: "Tensors", sinks: tl.tensor, real: tl.tensor) -> "Tensors":
+    """Gives a softmax over no keys its sink, in the rows that are `real`."""
+    peak, _, result = state
+    return tl.maximum(peak, tl.load(sinks, real, -1e30) * 1.4426950408889634), real.to(tl.float32), result
+
+
+@triton.jit
 def _fold(
     state: "Tensors",
     queries: "Tensors",
@@ -96,6 +109,8 @@ def _fold(
     LATENT: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    CAP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> "Tensors":
     """Adds a span of keys to a running softmax. Unless MASKED, it is whole blocks that every row sees.
@@ -106,15 +121,18 @@ def _fold(
     peak, total, result = state
     query, query_tail = queries
     first, end = span
-    cache, lookup, stride = source
+    cache, lookup, stride, oldest = source  # pages before the oldest key may be gone
     for block in range(first, end, BLOCK_KEYS):
         keys = block + tl.arange(0, BLOCK_KEYS)
-        present = keys < end if MASKED else None
+        inside = keys < end
+        if MASKED and WINDOW:
+            inside &= keys >= oldest
+        present = inside if MASKED else None
         if LATENT:
             at = cache + keys * DIM
             tails, values = lookup + keys * LATENT + LATENT - TAIL, at + stride
         else:
-            page = tl.load(lookup + keys // PAGE_SIZE, keys < end, 0).to(tl.int64)
+            page = tl.load(lookup + keys // PAGE_SIZE, inside, 0).to(tl.int64)
             at = cache + (page * stride + keys % PAGE_SIZE * (DIM + TAIL))
             tails, values = at + DIM, at + PAGE_SIZE * DIM
         key = _load(at, present, DIM, query.shape[1]).to(query.dtype)
@@ -123,10 +141,12 @@ def _fold(
             key_tail = _load(tails, present, TAIL, query_tail.shape[1]).to(query.dtype)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         value = key if TAIL and not LATENT else _load(values, present, DIM, query.shape[1]).to(query.dtype)
+        if CAP != 0:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1) * (CAP / scale)  # a tanh
         if MASKED:
             seen = keys[None, :] <= positions
             if WINDOW:
-                seen &= keys[None, :] > positions - WINDOW
+                seen &= keys[None, :] >= _oldest(positions, WINDOW, CHUNKED)
             scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, shrink = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -155,6 +175,7 @@ def _sharers(origin: tl.tensor, blocks: tl.tensor, stretch: tl.tensor) -> "Tenso
 def attend_streams(
     queries: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
@@ -173,6 +194,8 @@ def attend_streams(
     TAIL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    CAP: tl.constexpr,
     WIDEST: tl.constexpr,
     TOKENS: tl.constexpr,
     LEAST_BLOCKS: tl.constexpr,
@@ -194,7 +217,8 @@ def attend_streams(
         places, members = rows // GROUP, rows % GROUP
     heads = kv_head * GROUP + members
     cells = places * GROUP * KV_HEADS + heads  # in a pass's results
-    batch, measure = (starts, lengths, sequences), (WIDEST, TOKENS, WINDOW if WINDOW else 1 << 30, BLOCK_KEYS)
+    batch = starts, lengths, sequences
+    measure = WIDEST, TOKENS, WINDOW if WINDOW else 1 << 30, WINDOW if CHUNKED else 1 << 30, BLOCK_KEYS
     units = _locate(0, batch, measure, True)[2]
     stretch = tl.maximum(LEAST_BLOCKS, tl.cdiv(units, tl.num_programs(1)))
     unit, stop = program * stretch, tl.minimum(units, (program + 1) * stretch)
@@ -217,15 +241,18 @@ def attend_streams(
             token = (start + turn * TOKENS).to(tl.int64)
             at = queries + token * query_stride + (places * query_stride + heads * (DIM + TAIL))
             query, state = _begin(at, real, DIM, TAIL, BLOCK_DIM, BLOCK_TAIL)
+            if sinks is not None and first == oldest:  # in only one of a pass's parts
+                state = _sink(state, sinks + heads, real)
             pages = table + tl.load(table_starts + sequence)
             source = (
                 cache + kv_head.to(tl.int64) * head_stride,
                 pages,
                 tl.cast(head_stride, tl.int64) * KV_HEADS,
+                oldest,
             )
             state = _fold(
                 state, query, source, (first, end), positions if WIDEST > 1 else end - 1, scale,
-                True, DIM, TAIL, 0, PAGE_SIZE, WINDOW if WIDEST > 1 else 0, BLOCK_KEYS,
+                True, DIM, TAIL, 0, PAGE_SIZE, WINDOW if WIDEST > 1 else 0, CHUNKED, CAP, BLOCK_KEYS,
             )  # fmt: skip
             opener, closer = _sharers(origin, blocks, stretch)
             if opener == closer:
@@ -291,6 +318,7 @@ def attend_chunks(
     queries: tl.tensor,
     cache: tl.tensor,
     latents: tl.tensor | None,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
@@ -309,6 +337,8 @@ def attend_chunks(
     LATENT: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    CAP: tl.constexpr,
     MASK_ALL: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -332,34 +362,37 @@ def attend_chunks(
     real, positions = rows < count * GROUP, (length - count + rows // GROUP)[:, None]
     at = queries + tokens * query_stride + heads * (DIM + TAIL)
     query, state = _begin(at, real, DIM, TAIL, BLOCK_DIM, BLOCK_TAIL)
+    if sinks is not None:
+        state = _sink(state, sinks + heads, real)
 
     cache, stride = cache + kv_head.to(tl.int64) * head_stride, tl.cast(head_stride, tl.int64) * kv_heads
+    lowest = length - count + first_row // GROUP  # the first row's position
+    oldest = _oldest(lowest, WINDOW if WINDOW else 1 << 30, CHUNKED)
     if LATENT:
         slot = (tl.load(table_starts + sequence) - tl.load(table_starts)) * PAGE_SIZE
-        source = cache + slot * DIM, latents + slot * LATENT, stride
+        source = cache + slot * DIM, latents + slot * LATENT, stride, oldest
     else:
-        source = cache, table + tl.load(table_starts + sequence), stride
-    lowest = length - count + first_row // GROUP  # the first row's position
+        source = cache, table + tl.load(table_starts + sequence), stride, oldest
     first, end = 0, tl.maximum(0, length - count + tl.minimum(count, tl.cdiv(first_row + BLOCK_ROWS, GROUP)))
     if WINDOW:
-        first = tl.maximum(0, lowest + 1 - WINDOW) // BLOCK_KEYS * BLOCK_KEYS
+        first = oldest // BLOCK_KEYS * BLOCK_KEYS
     if not MASK_ALL:
         # Only the blocks on the diagonal, and those at a window's far edge, hide a key from some row.
         if WINDOW:
-            edge = tl.minimum(end, tl.cdiv(tl.maximum(0, end - WINDOW), BLOCK_KEYS) * BLOCK_KEYS)
+            edge = tl.minimum(end, tl.cdiv(_oldest(end - 1, WINDOW, CHUNKED), BLOCK_KEYS) * BLOCK_KEYS)
             state = _fold(
                 state, query, source, (first, edge), positions, scale,
-                True, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, BLOCK_KEYS,
+                True, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, CHUNKED, CAP, BLOCK_KEYS,
             )  # fmt: skip
             first = edge
         diagonal = tl.maximum(first, tl.maximum(0, lowest + 1) // BLOCK_KEYS * BLOCK_KEYS)
         state = _fold(
             state, query, source, (first, diagonal), positions, scale,
-            False, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, BLOCK_KEYS,
+            False, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, CHUNKED, CAP, BLOCK_KEYS,
         )  # fmt: skip
         first = diagonal
     state = _fold(
         state, query, source, (first, end), positions, scale,
-        True, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, BLOCK_KEYS,
+        True, DIM, TAIL, LATENT, PAGE_SIZE, WINDOW, CHUNKED, CAP, BLOCK_KEYS,
     )  # fmt: skip
     _finish(state, out + tokens * out_stride + heads * DIM, real, DIM)

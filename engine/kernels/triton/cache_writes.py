@@ -45,30 +45,36 @@ def _rotate(
 def rotate_and_cache(
     qkv: tl.tensor,
     cache: tl.tensor,
-    rotation: tl.tensor,
+    rotation: tl.tensor | None,
     slots: tl.tensor,
     head_stride: int,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    HALF: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """One program for each token and KV head. Queries are rotated in place."""
+    """One program for each token and KV head. A head's first 2 * HALF items turn, the queries' in place."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    pairs, cosine, sine = _angles(rotation, DIM // 2, BLOCK_HALF)
-    members, inside = tl.arange(0, BLOCK_GROUP)[:, None], pairs < DIM // 2
     row = qkv + token * (GROUP + 2) * KV_HEADS * DIM
-    queries = row + (kv_head * GROUP + members) * DIM + pairs
-    _rotate(queries, queries, None, cosine, sine, inside & (members < GROUP), DIM // 2)
+    if HALF:
+        pairs, cosine, sine = _angles(rotation, HALF, BLOCK_HALF)
+        members, inside = tl.arange(0, BLOCK_GROUP)[:, None], pairs < HALF
+        queries = row + (kv_head * GROUP + members) * DIM + pairs
+        _rotate(queries, queries, None, cosine, sine, inside & (members < GROUP), HALF)
 
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:  # not a graph's padding
-        key = row + (GROUP * KV_HEADS + kv_head) * DIM
+        key, dims = row + (GROUP * KV_HEADS + kv_head) * DIM, tl.arange(0, BLOCK_DIM)
         kept = cache + (slot // PAGE_SIZE * KV_HEADS + kv_head) * head_stride + slot % PAGE_SIZE * DIM
-        _rotate(key + pairs, kept + pairs, None, cosine, sine, inside, DIM // 2)
-        dims = tl.arange(0, 2 * BLOCK_HALF)
+        if HALF:
+            _rotate(key + pairs, kept + pairs, None, cosine, sine, inside, HALF)
+        if 2 * HALF < DIM:
+            unturned = (dims >= 2 * HALF) & (dims < DIM)
+            _put(kept + dims, tl.load(key + dims, unturned), unturned)
         _put(kept + PAGE_SIZE * DIM + dims, tl.load(key + KV_HEADS * DIM + dims, dims < DIM), dims < DIM)
 
 

@@ -34,7 +34,7 @@ class FlashInfer:
     def accepts(paged: Paged, batch: Batch) -> bool:
         dtype = paged.queries.dtype
         suits = paged.heads.dim in HEAD_DIMS and dtype.itemsize == 2 and paged.cache.dtype == dtype
-        return suits and batch.sizes is not None and installed()
+        return suits and paged.heads.softmax.is_plain and batch.sizes is not None and installed()
 
     def chunks(self, paged: Paged, batch: Batch) -> None:
         """For all that follows the batch's leading streams."""
@@ -57,17 +57,24 @@ class FlashInfer:
         if heads.window not in self._wrappers:
             wrapper = importlib.import_module("flashinfer").BatchPrefillWithPagedKVCacheWrapper
             self._wrappers[heads.window] = wrapper(self._workspace, "HND")
+        # It is not shown the pages before a window, which may be gone. It counts positions from the end.
+        gone = [
+            heads.softmax.oldest(length - count, heads.window) // heads.page_size
+            for count, length in batch.sizes
+        ]
+        counts = batch.pages(heads.page_size)
+        parts = [part[skip:] for part, skip in zip(table[: sum(counts)].split(counts), gone, strict=True)]
         # These stay on the host, or it would fetch them back.
         rows, pages, last_pages = (
             torch.tensor(list(each), dtype=torch.int32)
             for each in (
                 accumulate((count for count, _ in batch.sizes), initial=0),
-                accumulate(batch.pages(heads.page_size), initial=0),
+                accumulate(map(len, parts), initial=0),
                 ((length - 1) % heads.page_size + 1 for _, length in batch.sizes),
             )
         )
         self._wrappers[heads.window].plan(
-            rows, pages, table.clone(), last_pages, heads.kv_heads * heads.group, heads.kv_heads, heads.dim,
-            heads.page_size, causal=True, sm_scale=paged.scale, window_left=heads.window - 1,
+            rows, pages, torch.cat(parts), last_pages, heads.kv_heads * heads.group, heads.kv_heads,
+            heads.dim, heads.page_size, causal=True, sm_scale=paged.scale, window_left=heads.window - 1,
             q_data_type=paged.queries.dtype,
         )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -20,29 +21,33 @@ class TritonKernels(Attending):
 
     name = "triton"
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0
+    ) -> Tensor:
         rows, width = residual.shape
         out, block = residual.new_empty(rows, width), next_power_of_2(width)
         rowwise.add_norm[(rows,)](
-            residual if x is None else x, residual, weight, out, epsilon,
+            residual if x is None else x, residual, weight, out, epsilon, OFFSET=offset,
             ADD=x is not None, WIDTH=width, STRIDE=residual.stride(0), BLOCK=block,
             num_warps=min(16, max(1, block // 512)), maxnreg=128,  # or the assembler spills to stay at 32
         )  # fmt: skip
         return out
 
-    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> None:
         heads, dim = weight.shape
         block_heads = cdiv(ROW_BLOCK, next_power_of_2(dim))
         rowwise.norm_heads[len(x), cdiv(heads, block_heads)](
-            x, weight, epsilon, WIDTH=x.shape[1], HEADS=heads, DIM=dim,
+            x, weight, epsilon, OFFSET=offset, WIDTH=x.shape[1], HEADS=heads, DIM=dim,
             BLOCK_HEADS=block_heads, BLOCK_DIM=next_power_of_2(dim),
         )  # fmt: skip
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-        out = gate_up.new_empty(rows, width)
-        rowwise.silu_mul[rows, cdiv(width, ROW_BLOCK)](gate_up, out, WIDTH=width, BLOCK=ROW_BLOCK)
-        return out
+    def mean_squares(self, x: Tensor, split: int, end: int) -> Tensor:
+        means = x.new_empty(len(x), 2, dtype=torch.float32)
+        rowwise.norm_runs[(len(x),)](x, means, None, 0.0, x.shape[1], split, end, ROW_BLOCK)
+        return means
+
+    def norm_by(self, x: Tensor, means: Tensor, weight: Tensor, split: int, epsilon: float) -> None:
+        rowwise.norm_runs[(len(x),)](x, means, weight, epsilon, x.shape[1], split, len(weight), ROW_BLOCK)
 
     def checksum(self, pool: Tensor, pages: Tensor, first_head: int) -> Tensor:
         words = as_words(pool)

@@ -9,6 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from engine.kernels.batch import Batch
 from engine.kernels.choices import Choices, row_bucket
+from engine.kernels.softmax import PLAIN, Softmax
 from engine.kernels.triton import attention
 from engine.kernels.triton.card import Card
 
@@ -37,12 +38,14 @@ class Heads(NamedTuple):
     page_size: int
     window: int
     latent: int = 0
+    softmax: Softmax = PLAIN
 
     def describe(self, queries: Tensor, cache: Tensor) -> str:
         types = " on ".join(
             dict.fromkeys(str(each.dtype).removeprefix("torch.") for each in (queries, cache))
         )
         tail, window = f"+{self.tail}" * bool(self.tail), f", window {self.window}" * bool(self.window)
+        window += " in chunks" * self.softmax.chunked + ", capped" * bool(self.softmax.cap)
         return f"{self.kv_heads}x{self.group}x{self.dim}{tail} {types}, page {self.page_size}{window}"
 
     @property
@@ -54,6 +57,7 @@ class Heads(NamedTuple):
             "GROUP": self.group, "DIM": self.dim, "TAIL": self.tail, "PAGE_SIZE": self.page_size,
             "WINDOW": self.window, "BLOCK_ROWS": tile.rows, "BLOCK_KEYS": tile.keys,
             "BLOCK_DIM": self.block_dim, "BLOCK_TAIL": max(16, next_power_of_2(self.tail)),
+            "CHUNKED": self.softmax.chunked, "CAP": self.softmax.cap * math.log2(math.e),
             "num_warps": tile.warps, "num_stages": tile.stages,
         }  # fmt: skip
 
@@ -83,7 +87,8 @@ class Paged(NamedTuple):
         parts = out.new_empty(2 * stretches, tokens * count, heads.dim, dtype=torch.float32)
         scratch = parts, parts.new_empty(parts.shape[:2]), batch.starts.new_empty(sequences, 3)
         attention.attend_streams[blocks, stretches](
-            queries, cache, out, *scratch, *_tables(batch), queries.stride(0), cache.stride(1),
+            queries, cache, heads.softmax.sinks, out, *scratch, *_tables(batch),
+            queries.stride(0), cache.stride(1),
             self.scale * math.log2(math.e), KV_HEADS=heads.kv_heads, WIDEST=widest, TOKENS=tokens,
             LEAST_BLOCKS=cdiv(4 * tile.rows, tile.keys),  # or writing a part would cost more than its keys
             **heads.options(tile),
@@ -108,7 +113,8 @@ class Paged(NamedTuple):
         # Each sequence may leave one block partly empty.
         blocks = outline.rows * heads.group // tile.rows + (outline.sequences if streams else outline.prompts)
         attention.attend_chunks[(blocks * kv_heads,)](
-            queries, cache, latents, out, *_tables(batch), 1 if streams else outline.widest + 1, kv_heads,
+            queries, cache, latents, heads.softmax.sinks, out, *_tables(batch),
+            1 if streams else outline.widest + 1, kv_heads,
             queries.stride(0), out.stride(0), cache.stride(1), self.scale * math.log2(math.e),
             LATENT=heads.latent, MASK_ALL=alike, **heads.options(tile),
         )  # fmt: skip

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from engine.kernels.activation import SILU, SWIGLU, Activation, ExpertForm
 from engine.kernels.choices import Choices, row_bucket
 from engine.kernels.matrix import FP8, INPUT_GROUP, NIBBLES, Matrix
 from engine.kernels.reference import TorchKernels
@@ -69,7 +70,7 @@ class Products(TorchKernels):
         chosen, shares = x.new_empty(len(x), choices, dtype=torch.int64), logits.new_empty(len(x), choices)
         block_groups, block_size = next_power_of_2(routing.groups), next_power_of_2(size)
         router.route[(len(x),)](
-            logits, routing.bias, chosen, shares, routing.scale,
+            logits, routing.bias, routing.logit_bias, chosen, shares, routing.scale, SIGMOID=routing.sigmoid,
             COUNT=routing.top_k, SHARED=routing.shared, GROUPS=routing.groups,
             OPEN_GROUPS=routing.open_groups, SIZE=size, NORMALIZE=routing.normalize,
             BLOCK_CHOICES=next_power_of_2(choices), BLOCK_GROUPS=block_groups, BLOCK_SIZE=block_size,
@@ -77,7 +78,15 @@ class Products(TorchKernels):
         )  # fmt: skip
         return chosen, shares
 
-    def experts(self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, shares: Tensor) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        chosen: Tensor,
+        shares: Tensor,
+        form: ExpertForm = SWIGLU,
+    ) -> Tensor:
         (tokens, count), (experts, width, inner_width) = chosen.shape, down.shape
         rows, each = tokens * count, cdiv(row_bucket(tokens) * count, experts)
         ways = self._tiles(each, x, gate_up, down)
@@ -88,23 +97,31 @@ class Products(TorchKernels):
         ):
             ways["grouped_mm"] = None
         decision = f"experts {_describe(gate_up)} and {_describe(down)}, {_name(x.dtype)}"
+        decision += "" if form.is_swiglu else ", activated apart"
+        before, after = (shares, None) if form.weighs_inputs else (None, shares)
         tile = self.choices.pick(f"{decision}, {count} for each of {row_bucket(tokens)} rows", ways)
 
         by_expert = Sorted(chosen, *(x.new_empty(size, dtype=torch.int32) for size in (rows, experts)))
         parts, out = x.new_empty(rows, width), torch.empty_like(x)
         rounded = self._prepare(x, gate_up, tile, by_expert)
         if tile:
-            inner = x.new_empty(rows, inner_width)
-            self._matmul(tile, x, rounded, gate_up, inner, by_expert, gated=True)
+            inner = x.new_empty(rows, inner_width if form.is_swiglu else 2 * inner_width)
+            self._matmul(tile, x, rounded, gate_up, inner, by_expert, gated=form.is_swiglu)
+            if not form.is_swiglu:
+                inner = _activate(inner, form, before, chosen)
             self._matmul(tile, inner, self._prepare(inner, down, tile), down, parts, by_expert)
         else:
             order = by_expert.order.long()
-            inner = self.silu_mul(libraries.grouped_mm(x[order // count], gate_up, by_expert.ends))
+            inner = libraries.grouped_mm(x[order // count], gate_up, by_expert.ends)
+            inner = _activate(inner, form, before, chosen, order)
             parts.index_copy_(0, order, libraries.grouped_mm(inner, down, by_expert.ends))
         rowwise.mix[tokens, cdiv(width, ROW_BLOCK)](
-            parts, shares, out, COUNT=count, WIDTH=width, BLOCK=ROW_BLOCK
+            parts, after, form.down_bias, chosen, out, COUNT=count, WIDTH=width, BLOCK=ROW_BLOCK
         )
         return out
+
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        return _activate(gate_up, ExpertForm(activation))
 
     def _tiles(self, rows: int, x: Tensor, *weights: Matrix) -> dict[str, Tile | None]:
         """Of one weight, or of the experts' two."""
@@ -170,6 +187,24 @@ class Products(TorchKernels):
             BLOCK_IN=tile.step(weight), STAGES=tile.fitting_stages(x, weight, self._card),
             num_warps=tile.warps,
         )  # fmt: skip
+
+
+def _activate(
+    gate_up: Tensor,
+    form: ExpertForm,
+    shares: Tensor | None = None,
+    chosen: Tensor | None = None,
+    order: Tensor | None = None,
+) -> Tensor:
+    """There is a row for each choice, in that `order` if one is given."""
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out, chosen = gate_up.new_empty(rows, width), None if form.gate_up_bias is None else chosen
+    if order is not None:
+        shares, chosen = (None if each is None else each.view(-1)[order] for each in (shares, chosen))
+    rowwise.activate[rows, cdiv(width, ROW_BLOCK)](
+        gate_up, shares, form.gate_up_bias, chosen, out, *form.activation, WIDTH=width, BLOCK=ROW_BLOCK
+    )
+    return out
 
 
 def _describe(weight: Matrix) -> str:

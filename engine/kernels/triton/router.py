@@ -8,6 +8,7 @@ import triton.language as tl
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    logit_bias: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
     scale: float,
@@ -17,6 +18,7 @@ def route(
     OPEN_GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
     BLOCK_CHOICES: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -31,7 +33,11 @@ def route(
     real = (groups < GROUPS)[:, None] & (members < SIZE)[None, :]
     experts = tl.where(real, groups[:, None] * SIZE + members[None, :], EXPERTS)
     row = tl.load(logits + token * EXPERTS + experts, real, -float("inf"))
-    if bias is None:
+    if logit_bias is not None:
+        row += tl.load(logit_bias + experts, real, 0.0)
+    if bias is None and SIGMOID:
+        scores, ranking = tl.sigmoid(row), row
+    elif bias is None:
         scores = tl.exp(row - tl.max(row))
         scores /= tl.sum(scores)
         ranking = scores

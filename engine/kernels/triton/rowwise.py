@@ -5,12 +5,19 @@ import triton.language as tl
 
 
 @triton.jit
+def _weights(at: tl.tensor, inside: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    weights = tl.load(at, inside, 0.0).to(tl.float32)
+    return weights + OFFSET if OFFSET != 0 else weights
+
+
+@triton.jit
 def add_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     epsilon: float,
+    OFFSET: tl.constexpr,
     ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -26,17 +33,42 @@ def add_norm(
         tl.store(residual + at, total, inside)
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + epsilon)
-    tl.store(out + at, wide * scale * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    tl.store(out + at, wide * scale * _weights(weight + columns, inside, OFFSET), inside)
 
 
 @triton.jit
-def silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activate(
+    gate_up: tl.tensor,
+    shares: tl.tensor | None,
+    biases: tl.tensor | None,
+    chosen: tl.tensor | None,
+    out: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    LIFT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """An `Activation`. First a row is multiplied by its share, and gets its chosen expert's biases."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    if shares is not None:
+        share = tl.load(shares + row)
+        gate, up = gate * share, up * share
+    if biases is not None:
+        at = biases + tl.load(chosen + row) * 2 * WIDTH + columns
+        gate += tl.load(at, inside, 0.0).to(tl.float32)
+        up += tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+    if LIMIT != 0:
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+    if LIFT != 0:
+        up += LIFT
+    steep = gate * (SLOPE + CUBIC * gate * gate) if CUBIC != 0 else gate * SLOPE
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(steep) * up, inside)
 
 
 @triton.jit
@@ -44,6 +76,7 @@ def norm_heads(
     x: tl.tensor,
     weight: tl.tensor,
     epsilon: float,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -56,13 +89,44 @@ def norm_heads(
     row = x + tl.program_id(0).to(tl.int64) * WIDTH
     wide = tl.load(row + at, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 1) / DIM + epsilon)[:, None]
-    tl.store(row + at, wide * scale * tl.load(weight + at, inside, 0.0).to(tl.float32), inside)
+    tl.store(row + at, wide * scale * _weights(weight + at, inside, OFFSET), inside)
+
+
+@triton.jit
+def norm_runs(
+    x: tl.tensor,
+    means: tl.tensor,
+    weight: tl.tensor | None,
+    epsilon: float,
+    WIDTH: tl.constexpr,
+    SPLIT: tl.constexpr,
+    END: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each row. Without a weight it finds the `means`, and with one it norms by them."""
+    row = tl.program_id(0).to(tl.int64)
+    early, late = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for first in range(0, END, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        at, inside = x + row * WIDTH + columns, columns < END
+        wide = tl.load(at, inside, 0.0).to(tl.float32)
+        if weight is None:
+            early += tl.where(columns < SPLIT, wide * wide, 0.0)
+            late += tl.where(columns < SPLIT, 0.0, wide * wide)
+        else:
+            mean = tl.where(columns < SPLIT, tl.load(means + 2 * row), tl.load(means + 2 * row + 1))
+            tl.store(at, wide * tl.rsqrt(mean + epsilon) * _weights(weight + columns, inside, 0), inside)
+    if weight is None:
+        tl.store(means + 2 * row, tl.sum(early) / SPLIT)
+        tl.store(means + 2 * row + 1, tl.sum(late) / (END - SPLIT))
 
 
 @triton.jit
 def mix(
     parts: tl.tensor,
-    shares: tl.tensor,
+    shares: tl.tensor | None,
+    biases: tl.tensor | None,
+    chosen: tl.tensor | None,
     out: tl.tensor,
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -73,6 +137,9 @@ def mix(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for part in tl.static_range(COUNT):
-        each = tl.load(parts + (row * COUNT + part) * WIDTH + columns, columns < WIDTH, 0.0)
-        total += each.to(tl.float32) * tl.load(shares + row * COUNT + part)
+        each = tl.load(parts + (row * COUNT + part) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        if biases is not None:
+            at = biases + tl.load(chosen + row * COUNT + part) * WIDTH
+            each += tl.load(at + columns, columns < WIDTH, 0.0).to(tl.float32)
+        total += each if shares is None else each * tl.load(shares + row * COUNT + part)
     tl.store(out + row * WIDTH + columns, total, columns < WIDTH)

@@ -61,18 +61,21 @@ class WeightLoader:
         rounds = self.config.fp8_activations and matrix.values.dtype == FP8 and is_projection(name)
         return matrix.columns(columns).to(self.device, dtype)._replace(rounds_inputs=rounds)
 
-    def projection(self, prefix: str, *parts: str) -> Projection:
-        """The parts' outputs side by side."""
+    def projection(self, prefix: str, *parts: str, order: Tensor | None = None) -> Projection:
+        """The parts' outputs side by side, and then in that `order`."""
         biases = [f"{prefix}.{part}.bias" for part in parts]
         # Where ranks divide the inputs they sum the outputs, which must have the bias once.
         once = self.group.shard.rank == 0 or self._part(f"{prefix}.{parts[0]}.weight")[1] == ALL
         bias = torch.cat([*map(self.vector, biases)]) if once and biases[0] in self.weights.shapes else None
-        return Projection(self.kernels, self.kernels.pack(self._joined(prefix, parts)), bias)
+        matrix = self._joined(prefix, parts)
+        if order is not None:
+            matrix, bias = matrix.at(order), None if bias is None else bias[order]
+        return Projection(self.kernels, self.kernels.pack(matrix), bias)
 
     def stackable(self, prefix: str, experts: Experts) -> int:
         """How many shared experts are stored as the routed ones are: all or none, alike on every rank."""
         count = experts.n_shared_experts
-        if not count or self.config.mlp_bias:
+        if not count or self.config.mlp_bias or experts.biased:
             return 0
         for name in ("gate_proj", "up_proj", "down_proj"):
             routed, shared = (

@@ -17,6 +17,12 @@ def part(shard: Shard, config: ModelConfig, name: str, shape: tuple[int, ...]) -
             return shard.share(heads, shape[0] // heads), ALL
         case ["k_proj" | "v_proj", _]:
             return shard.kv_heads(config.num_key_value_heads, config.head_dim), ALL
+        case ["q_norm", _] if config.qk_norm_kind == "layer":
+            return shard.share(heads, config.head_dim), ALL
+        case ["k_norm", _] if config.qk_norm_kind == "layer":
+            return shard.kv_heads(config.num_key_value_heads, config.head_dim), ALL
+        case [_, "sinks"]:
+            return shard.share(heads), ALL
         case ["o_proj", "weight"]:
             return ALL, shard.share(heads, shape[1] // heads)
         case ["gate_proj" | "up_proj", _]:

@@ -17,11 +17,24 @@ WIDE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16
 TYPE_NAMES = {dtype: name for name, dtype in WIDE_TYPES.items()} | {FP8: "F8_E4M3"}  # as in safetensors
 
 
+class Cut(NamedTuple):
+    """One expert's share of a tensor that holds them all."""
+
+    expert: int
+    transposed: bool
+    rows: slice  # after that
+
+    def of(self, fused: Tensor) -> Tensor:
+        own = fused[self.expert]
+        return (own.mT if self.transposed else own)[self.rows].contiguous() if own.dim() else own
+
+
 class Stored(NamedTuple):
     path: Path
     name: str
     shape: tuple[int, ...]
     type: str
+    cut: Cut | None = None  # with one, `shape` is the share's
 
     def read(self) -> Tensor:
         return Reader().read(self)
@@ -45,6 +58,7 @@ class Reader:
         if stored.path != self._path or self._mapped > MAPPED_AT_ONCE:
             self._path, self._tensor, self._mapped = stored.path, _open(stored.path), 0
         tensor = self._tensor(stored.name)
+        tensor = stored.cut.of(tensor) if stored.cut else tensor
         self._mapped += tensor.nbytes
         return tensor
 

@@ -15,7 +15,8 @@ ACTIVATION_SCALES = (
 ATTENTION_SCALES = (".q_scale", ".prob_scale", ".prob_output_scale")
 # As AutoFP8, llm-compressor, ModelOpt and Quark spell them.
 KV_SCALE = re.compile(
-    r"model\.layers\.(\d+)\.self_attn\.(?:(?:\w+\.)?(k|v|kv)_scale|([kv])_(?:proj\.output_scale|cache\.scale))"
+    r"(?:language_model\.)?model\.layers\.(\d+)\.self_attn\."
+    r"(?:(?:\w+\.)?(k|v|kv)_scale|([kv])_(?:proj\.output_scale|cache\.scale))"
 )
 
 
@@ -33,6 +34,8 @@ def layer_shapes(config: ModelConfig, index: int) -> Shapes:
     hidden = config.hidden_size
     attention = _latent_attention(config, config.latent) if config.latent else _attention(config)
     layer: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    if config.output_norms:
+        layer |= {"attention_output_norm.weight": (hidden,), "mlp_output_norm.weight": (hidden,)}
     layer |= _under("self_attn", attention)
     if experts := config.experts_in(index):
         layer |= _under("mlp", _mixture(config, experts))
@@ -43,7 +46,7 @@ def layer_shapes(config: ModelConfig, index: int) -> Shapes:
 
 def is_harmless(config: ModelConfig, name: str) -> bool:
     """The only tensors that may go unused, since they cannot change an answer."""
-    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    layer = re.match(r"(?:language_model\.)?model\.layers\.(\d+)\.", name)
     return bool(
         # transformers, vLLM and SGLang also compute these from the config.
         name.endswith(STORED_ROPE)
@@ -69,12 +72,16 @@ def is_projection(name: str) -> bool:
 def _attention(config: ModelConfig) -> Shapes:
     hidden, dim = config.hidden_size, config.head_dim
     queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+    widths = (
+        {"head": (dim, dim), "layer": (queries, keys)}.get(config.qk_norm_kind) if config.qk_norm else None
+    )
     return (
         _linear("q_proj", queries, hidden, config.qkv_bias)
         | _linear("k_proj", keys, hidden, config.qkv_bias)
         | _linear("v_proj", keys, hidden, config.qkv_bias)
         | _linear("o_proj", hidden, queries, config.output_bias)
-        | ({"q_norm.weight": (dim,), "k_norm.weight": (dim,)} if config.qk_norm else {})
+        | ({"q_norm.weight": widths[:1], "k_norm.weight": widths[1:]} if widths else {})
+        | ({"sinks": (config.num_attention_heads,)} if config.attention_sinks else {})
     )
 
 
@@ -96,13 +103,16 @@ def _latent_attention(config: ModelConfig, latent: Latent) -> Shapes:
 
 def _mixture(config: ModelConfig, experts: Experts) -> Shapes:
     hidden, inner = config.hidden_size, experts.moe_intermediate_size
-    shapes = _linear("gate", experts.num_experts, hidden)
-    if experts.sigmoid:
+    shapes = _linear("gate", experts.num_experts, hidden, experts.biased)
+    if experts.sigmoid and experts.ranking_bias:
         shapes["gate.e_score_correction_bias"] = (experts.num_experts,)
     for index in range(experts.num_experts):
-        shapes |= _under(f"experts.{index}", _mlp(hidden, inner, False))
+        shapes |= _under(f"experts.{index}", _mlp(hidden, inner, experts.biased))
     if experts.n_shared_experts:
         shapes |= _under("shared_experts", _mlp(hidden, inner * experts.n_shared_experts, config.mlp_bias))
+    if experts.gated_shared_size:
+        shapes |= _under("shared_experts", _mlp(hidden, experts.gated_shared_size, False))
+        shapes |= _linear("shared_expert_gate", 1, hidden)
     return shapes
 
 

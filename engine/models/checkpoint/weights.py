@@ -17,6 +17,7 @@ from engine.kernels.matrix import Matrix
 from engine.models.checkpoint import formats, seeded, tensors
 from engine.models.checkpoint.files import weight_files
 from engine.models.checkpoint.footprint import declared_schemes
+from engine.models.checkpoint.spellings import respell
 from engine.models.checkpoint.stored import WIDE_TYPES, Reader, Stored, survey
 from engine.models.config import ModelConfig
 from engine.parallel.group import ALONE, Group
@@ -184,7 +185,7 @@ class Checkpoint(StoredWeights):
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         paths, shapes = weight_files(folder), tensors.weight_shapes(config)
-        left = survey(paths)
+        left = respell(survey(paths), config)
         if config.tie_word_embeddings and not _settle_tie(config, left):
             shapes[tensors.HEAD] = shapes[tensors.EMBEDDING]
         super().__init__(paths, config, shapes, left)

@@ -27,7 +27,7 @@ class Head(ABC):
         self._output = TokenMatrix(loader, HEAD) if HEAD in own else target.output
         self._layer = Layer(loader, 0, LayerCache(0, config.windows[0] if config.windows else 0, None))
         self._final_norm = loader.vector("model.norm.weight")
-        self._rope = rope.frequencies(config).to(loader.device), rope.magnitude(config)
+        self._rope = rope.Rope(loader)
 
     @abstractmethod
     def watch(self, batch: Batch, pool: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ class Head(ABC):
     def _run_layer(self, batch: Batch, pool: Tensor, normed: Tensor, residual: Tensor) -> Tensor:
         """Adds the layer's outputs to `residual` in place, and returns its final norm."""
         kernels, layer, epsilon = self._kernels, self._layer, self.config.rms_norm_eps
-        rotation = kernels.rotation(batch.positions, *self._rope)
+        rotation = self._rope.at(batch.positions)
         context = ForwardContext(batch, rotation, pool, self._target.group)
         x = layer.attention.forward(normed, context)
         x = layer.mlp.forward(kernels.add_norm(x, residual, layer.mlp_norm, epsilon), context)

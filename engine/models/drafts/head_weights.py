@@ -8,6 +8,7 @@ from torch import Tensor
 from common.errors import UserError
 from engine.models.checkpoint.files import PICKLE, has_safetensors, weight_files
 from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.spellings import respell
 from engine.models.checkpoint.stored import WIDE_TYPES, Stored, survey
 from engine.models.checkpoint.tensors import EMBEDDING, HEAD, is_harmless, kv_scale_for
 from engine.models.checkpoint.weights import Checkpoint, SeededWeights, StoredWeights, Weights, left_over
@@ -25,7 +26,7 @@ def nextn_weights(folder: Path | None, config: ModelConfig, target: WeightLoader
     if not isinstance(target.weights, Checkpoint):
         return SeededWeights(config, target.device, shapes)
     paths = weight_files(folder) if folder else target.weights.paths
-    found = survey(paths) if folder else target.weights.unused
+    found = respell(survey(paths), config) if folder else target.weights.unused
     prefix = config.stored_name("model.layers.0.")
     copies = tuple(prefix + name for name in NEXTN_COPIES)
     left = {name: each for name, each in found.items() if name.startswith(prefix)}

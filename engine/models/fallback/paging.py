@@ -9,32 +9,24 @@ from torch.nn import functional
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
 from engine.models.config import ModelConfig
-from engine.models.layers.context import ForwardContext
 from engine.models.survey.plug import Unserved
-from engine.parallel.group import ALONE
 
 
 class PagedAttention:
     """For one pass. The module's nth call of attention is the pool's nth layer."""
 
     def __init__(self, config: ModelConfig, kernels: Kernels[Any], batch: Batch, pool: Tensor) -> None:
-        # The module has applied its own positions, so the kernels rotate by no angle.
-        unturned = kernels.rotation(batch.positions, torch.zeros(config.head_dim // 2, device=pool.device), 1)
-        self._config, self._kernels, self._context = (
-            config,
-            kernels,
-            ForwardContext(batch, unturned, pool, ALONE),
-        )
+        self._config, self._kernels, self._batch, self._pool = config, kernels, batch, pool
         self._calls = 0
 
     def __call__(
         self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any
     ) -> Tensor:
         """Each is [token][head][1][dim]. The survey has read the other arguments."""
-        config, width, rows = self._config, value.shape[3], len(self._context.batch.tokens)
+        config, width, rows = self._config, value.shape[3], len(self._batch.tokens)
         if width < config.head_dim:
             value = functional.pad(value, (0, config.head_dim - width))
-        qkv = torch.cat([query, key, value], 1).to(self._context.pool.dtype)
+        qkv = torch.cat([query, key, value], 1).to(self._pool.dtype)
         heads = config.num_attention_heads + 2 * config.num_key_value_heads
         # The kernels take addresses, and would not notice.
         if qkv.shape != (rows, heads, 1, config.head_dim) or self._calls == config.num_hidden_layers:
@@ -44,12 +36,11 @@ class PagedAttention:
         return out.view(rows, 1, -1, config.head_dim)[..., :width].to(query.dtype).contiguous()
 
     def attend(self, qkv: Tensor, layer: int, place: int) -> Tensor:
-        config, context = self._config, self._context
+        config = self._config
         assert config.fallback
         scale, window = config.fallback.layers[layer].scale, config.windows[layer]
-        return self._kernels.attention(
-            qkv, context.rotation, context.pool, *context.batch.for_layer(place), scale, window
-        )
+        # The module has applied its own positions.
+        return self._kernels.attention(qkv, None, self._pool, *self._batch.for_layer(place), scale, window)
 
     def finish(self) -> None:
         if self._calls != self._config.num_hidden_layers:

@@ -1,7 +1,8 @@
-"""One module for each family. `known_families` finds them, so a new one needs no entry anywhere."""
+"""One module for each line of models. `known_families` finds their classes, which are listed nowhere."""
 
 import importlib
 import pkgutil
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -29,7 +30,14 @@ class Family(Dimensions, kw_only=True):
 
     model_types: ClassVar[list[str]]
     unbuilt: ClassVar[Unbuilt] = {}  # beyond those that are refused for every family
+    default_rope: ClassVar[Json] = {}  # for a file with neither rope_scaling nor rope_parameters
+    windowed_type: ClassVar[str] = LAYER_TYPES[1]  # in layer_types
     layer_types: list[str] | None = None
+
+    @classmethod
+    def as_published(cls, raw: Json) -> Json:
+        """For a family whose settings transformers saves in a form of their own."""
+        return raw
 
     def parts(self) -> Json:
         """The fields of `ModelConfig` that are not simply this family's field of the same name."""
@@ -42,15 +50,17 @@ class Family(Dimensions, kw_only=True):
     def layers(self) -> list[int]:
         return list(range(self.num_hidden_layers))
 
-    def windows(self, window: int = 0, first: int = 0) -> list[int]:
-        """The layers from `first` on have the window, unless layer_types says which."""
+    def windows(self, window: int = 0, layers: Collection[int] | None = None) -> list[int]:
+        """Those layers have the window, or all of them, unless layer_types says which."""
         if window < 0:
             raise ValueError("sliding_window must not be negative")
         if self.layer_types is None:
-            return [window * (index >= first) for index in self.layers]
-        if len(self.layer_types) != self.num_hidden_layers or not set(self.layer_types) <= set(LAYER_TYPES):
-            raise ValueError(f"layer_types must have one of these for each layer: {', '.join(LAYER_TYPES)}")
-        return [window * LAYER_TYPES.index(kind) for kind in self.layer_types]
+            windowed = set(self.layers if layers is None else layers)
+            return [window * (index in windowed) for index in self.layers]
+        kinds = LAYER_TYPES[0], self.windowed_type
+        if len(self.layer_types) != self.num_hidden_layers or not set(self.layer_types) <= set(kinds):
+            raise ValueError(f"layer_types must have one of these for each layer: {', '.join(kinds)}")
+        return [window * kinds.index(kind) for kind in self.layer_types]
 
 
 def known_families() -> dict[str, type[Family]]:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import Matrix
+from engine.kernels.softmax import Softmax
 from engine.models.checkpoint.loader import Projection, WeightLoader
 from engine.models.config import Latent
 from engine.models.layers import rope
 from engine.models.layers.context import ForwardContext
 from engine.models.layers.kv_scales import KVScales
+from engine.parallel.group import Group
 
 LATENT_EPSILON = 1e-6  # DeepSeek's inner norms do not follow rms_norm_eps
 
@@ -22,19 +24,58 @@ class LayerCache(NamedTuple):
     scales: KVScales | None
 
 
+class QueryKeyNorm:
+    """RMSNorms on queries and keys, in place."""
+
+    def __init__(self, loader: WeightLoader, prefix: str, heads: int, kv_heads: int) -> None:
+        config = loader.config
+        self._kernels, self._epsilon, self._offset = loader.kernels, config.rms_norm_eps, config.norm_offset
+        self._split = heads * config.head_dim if config.qk_norm_kind == "layer" else 0
+        if config.qk_norm_kind == "weightless":
+            self._weight = torch.ones(
+                heads + kv_heads, config.head_dim, dtype=loader.dtype, device=loader.device
+            )
+        else:
+            query, key = (loader.vector(f"{prefix}.{kind}_norm.weight") for kind in "qk")
+            self._weight = (
+                torch.cat([query, key]) if self._split else torch.stack([query] * heads + [key] * kv_heads)
+            )
+
+    def apply(self, qkv: Tensor, group: Group) -> None:
+        if not self._split:
+            self._kernels.norm_heads(qkv, self._weight, self._epsilon, self._offset)
+            return
+        means = self._kernels.mean_squares(qkv, self._split, len(self._weight))
+        if group.shard.size > 1:  # every head is on equally many ranks, so the ranks' mean is the layer's
+            means = group.sum(means).div_(group.shard.size)
+        self._kernels.norm_by(qkv, means, self._weight, self._split, self._epsilon)
+
+
 class GroupedAttention:
-    def __init__(self, loader: WeightLoader, prefix: str, cache: LayerCache) -> None:
-        config, shard = loader.config, loader.group.shard
-        self._kernels, self._epsilon = loader.kernels, config.rms_norm_eps
-        self._cache, self._scale = cache, config.head_dim**-0.5
-        self._qkv = loader.projection(prefix, "q_proj", "k_proj", "v_proj")
-        self._out = loader.projection(prefix, "o_proj")
+    def __init__(self, loader: WeightLoader, prefix: str, cache: LayerCache, index: int) -> None:
+        config, shard, dim = loader.config, loader.group.shard, loader.config.head_dim
         heads = config.num_attention_heads // shard.size
         kv_heads = max(1, config.num_key_value_heads // shard.size)
-        self._norms = self._factors = None
-        if config.qk_norm:
-            query, key = (loader.vector(f"{prefix}.{kind}_norm.weight") for kind in "qk")
-            self._norms = torch.stack([query] * heads + [key] * kv_heads)
+        self._kernels, self._cache = loader.kernels, cache
+        self._scale = (config.query_pre_attn_scalar or dim) ** -0.5
+        sinks = loader.vector(f"{prefix}.sinks", torch.float32) if config.attention_sinks else None
+        self._softmax = Softmax(
+            config.chunked_windows and cache.window > 0, config.attn_logit_softcapping, sinks
+        )
+        self._rotates = index not in config.unrotated_layers
+        self._growing = heads * dim if config.query_growth and index in config.query_growth.layers else 0
+        order = None
+        if config.interleaved_rope:
+            rows = torch.arange((heads + 2 * kv_heads) * dim).view(-1, dim)
+            order = (
+                torch.cat([rows[:-kv_heads, rope.head_order(config)], rows[-kv_heads:]])
+                .flatten()
+                .to(loader.device)
+            )
+        self._qkv = loader.projection(prefix, "q_proj", "k_proj", "v_proj", order=order)
+        self._out = loader.projection(prefix, "o_proj")
+        self._norm = QueryKeyNorm(loader, prefix, heads, kv_heads) if config.norms_qk(index) else None
+        self._factors = None
         if cache.scales:
             # Keys and values are divided by their scales on their way to the cache. Queries and results are
             # multiplied by them, which undoes that, so no kernel needs to know of scales.
@@ -46,12 +87,16 @@ class GroupedAttention:
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         qkv, (place, window, _) = self._qkv.forward(x), self._cache
-        if self._norms is not None:
-            self._kernels.norm_heads(qkv, self._norms, self._epsilon)
+        if self._norm:
+            self._norm.apply(qkv, context.group)
+        usual, windowed, growth = context.rotation
+        rotation = (windowed if window else usual) if self._rotates else None
+        if self._growing and growth is not None:
+            qkv[:, : self._growing].mul_(growth)
         if self._factors:
             qkv.mul_(self._factors[0])
         out = self._kernels.attention(
-            qkv, context.rotation, context.pool, *context.batch.for_layer(place), self._scale, window
+            qkv, rotation, context.pool, *context.batch.for_layer(place), self._scale, window, self._softmax
         )
         return context.group.sum(self._out.forward(out.mul_(self._factors[1]) if self._factors else out))
 
@@ -101,6 +146,6 @@ class LatentAttention:
             x = self._kernels.add_norm(None, first[:, : self._narrow], self._query_norm, LATENT_EPSILON)
         out = self._kernels.latent_attention(
             self._query.forward(x), first[:, self._narrow :], *self._matrices,
-            context.rotation, context.pool, *context.batch.for_layer(self._place), self._form,
+            context.rotation.usual, context.pool, *context.batch.for_layer(self._place), self._form,
         )  # fmt: skip
         return context.group.sum(self._out.forward(out))

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from engine.kernels.batch import Batch
+from engine.models.layers.rope import Rotations
 from engine.parallel.group import Group
 
 
 @dataclass(slots=True)
 class ForwardContext:
     batch: Batch
-    rotation: Tensor  # RoPE at the batch's positions
+    rotation: Rotations  # RoPE at the batch's positions
     pool: Tensor  # this rank's KV cache, for all layers
     group: Group  # the collectives

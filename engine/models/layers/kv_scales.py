@@ -43,17 +43,23 @@ def digest(scales: list[KVScales]) -> str:
 
 def _layer(loader: WeightLoader, index: int) -> KVScales:
     config, prefix = loader.config, f"model.layers.{index}.self_attn"
-    norm = loader.vector(f"model.layers.{index}.input_layernorm.weight")
+    norm = loader.vector(f"model.layers.{index}.input_layernorm.weight") + config.norm_offset
     key_scale, value_scale = (loader.weights.kv_scale(index, kind) for kind in "kv")
     if config.latent:
         return KVScales(_fitting(_latent(loader, prefix, norm, config.latent)[None], key_scale), None)
     shape = config.num_key_value_heads, config.head_dim
-    if config.qk_norm:
-        keys = _normed(loader.vector(f"{prefix}.k_norm.weight")).expand(shape)
-    else:
+    if not config.norms_qk(index):
         keys = _projected(loader, f"{prefix}.k_proj", norm).view(shape)
+    elif config.qk_norm_kind == "weightless":
+        keys = _normed(norm.new_ones(config.head_dim)).expand(shape)
+    else:
+        keys = _normed(loader.vector(f"{prefix}.k_norm.weight") + config.norm_offset)
+        keys = keys.view(-1, config.head_dim).expand(shape)
+    keys = keys[:, rope.head_order(config)]
+    if index not in config.unrotated_layers:
+        keys[:, : config.rotary_dim] = _rotated(loader, keys[:, : config.rotary_dim])
     values = _projected(loader, f"{prefix}.v_proj", norm).view(shape)
-    return KVScales(_fitting(_rotated(loader, keys), key_scale), _fitting(values, value_scale))
+    return KVScales(_fitting(keys, key_scale), _fitting(values, value_scale))
 
 
 def _latent(loader: WeightLoader, prefix: str, norm: Tensor, latent: Latent) -> Tensor:

@@ -3,15 +3,24 @@
 import torch
 from torch import Tensor
 
+from engine.kernels.activation import GELU, SILU, Activation, ExpertForm
 from engine.kernels.routing import Routing
 from engine.models.checkpoint.loader import WeightLoader
-from engine.models.config import Experts
+from engine.models.config import ClampedSwiglu, Experts, ModelConfig
 from engine.models.layers.context import ForwardContext
+
+GATE = Routing(top_k=1, sigmoid=True)  # as a router of one expert, whose share is then its sigmoid
+
+
+def _activation(config: ModelConfig) -> Activation:
+    if isinstance(chosen := config.activation, ClampedSwiglu):
+        return Activation(slope=chosen.swiglu_alpha, limit=chosen.swiglu_limit, lift=1.0)
+    return SILU if chosen is None else GELU
 
 
 class Mlp:
     def __init__(self, loader: WeightLoader, prefix: str) -> None:
-        self._kernels = loader.kernels
+        self._kernels, self._activation = loader.kernels, _activation(loader.config)
         self._gate_up = loader.projection(prefix, "gate_proj", "up_proj")
         self._down = loader.projection(prefix, "down_proj")
 
@@ -20,7 +29,7 @@ class Mlp:
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's term of the sum."""
-        return self._down.forward(self._kernels.silu_mul(self._gate_up.forward(x)))
+        return self._down.forward(self._kernels.activate(self._gate_up.forward(x), self._activation))
 
 
 class Mixture:
@@ -37,13 +46,42 @@ class Mixture:
             normalize=experts.norm_topk_prob,
             scale=experts.routed_scaling_factor,
             shared=stacked,
-            bias=loader.vector(bias, torch.float32) if experts.sigmoid else None,
+            bias=loader.vector(bias, torch.float32) if experts.sigmoid and experts.ranking_bias else None,
+            sigmoid=experts.sigmoid,
+            logit_bias=loader.vector(f"{prefix}.gate.bias", torch.float32) if experts.biased else None,
         )
         self._gate_up = loader.stack(prefix, experts, stacked, "gate_proj", "up_proj")
         self._down = loader.stack(prefix, experts, stacked, "down_proj")
-        self._shared = Mlp(loader, f"{prefix}.shared_experts") if experts.n_shared_experts > stacked else None
+        self._form = ExpertForm(
+            _activation(loader.config),
+            _biases(loader, prefix, experts, "gate_proj", "up_proj"),
+            # Ranks sum their results, which must have the bias once.
+            _biases(loader, prefix, experts, "down_proj") if loader.group.shard.rank == 0 else None,
+            experts.weighs_inputs,
+        )
+        apart = experts.n_shared_experts > stacked or experts.gated_shared_size
+        self._shared = Mlp(loader, f"{prefix}.shared_experts") if apart else None
+        self._shared_gate = None
+        if experts.gated_shared_size:
+            self._shared_gate = loader.kernels.pack(
+                loader.exact_matrix(f"{prefix}.shared_expert_gate.weight")
+            )
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         chosen, shares = self._kernels.route(x, self._router, self._routing)
-        out = self._kernels.experts(x, self._gate_up, self._down, chosen, shares)
-        return context.group.sum(out.add_(self._shared.partial(x)) if self._shared else out)
+        out = self._kernels.experts(x, self._gate_up, self._down, chosen, shares, self._form)
+        if self._shared:
+            shared = self._shared.partial(x)
+            if self._shared_gate is not None:
+                shared.mul_(self._kernels.route(x, self._shared_gate, GATE)[1])
+            out.add_(shared)
+        return context.group.sum(out)
+
+
+def _biases(loader: WeightLoader, prefix: str, experts: Experts, *parts: str) -> Tensor | None:
+    if not experts.biased:
+        return None
+    names = (
+        f"{prefix}.experts.{index}.{part}.bias" for index in range(experts.num_experts) for part in parts
+    )
+    return torch.cat([*map(loader.vector, names)]).view(experts.num_experts, -1)

@@ -1,15 +1,42 @@
 """Rotary position embeddings, and the ways to stretch them over a longer context."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
+from engine.models.checkpoint.loader import WeightLoader
 from engine.models.config import LinearScaling, Llama3Scaling, ModelConfig, YarnScaling
+
+
+class Rotations(NamedTuple):
+    """All that a step's layers know of its positions."""
+
+    usual: torch.Tensor
+    windowed: torch.Tensor  # for the layers with a window; in most models the same
+    growth: torch.Tensor | None  # [token][1], the factors of a `QueryGrowth`
+
+
+class Rope:
+    def __init__(self, loader: WeightLoader) -> None:
+        config, theta = loader.config, loader.config.window_rope_theta
+        self._kernels, self._growth = loader.kernels, config.query_growth
+        self._usual = frequencies(config).to(loader.device), magnitude(config)
+        self._windowed = _unscaled(theta, config.rotary_dim).to(loader.device) if theta else None
+
+    def at(self, positions: torch.Tensor) -> Rotations:
+        windowed = usual = self._kernels.rotation(positions, *self._usual)
+        if self._windowed is not None:
+            windowed = self._kernels.rotation(positions, self._windowed, 1.0)
+        if (growth := self._growth) is None:
+            return Rotations(usual, windowed, None)
+        periods = ((positions[:, None] + growth.shift) // growth.period).float()
+        return Rotations(usual, windowed, periods.log1p_().mul_(growth.strength).add_(1))
 
 
 def frequencies(config: ModelConfig) -> torch.Tensor:
     """Radians per position, for each pair of a head's dimensions."""
-    base = 1.0 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
+    base = _unscaled(config.rope_theta, config.rotary_dim)
     match scaling := config.rope_scaling:
         case None:
             return base
@@ -26,7 +53,7 @@ def frequencies(config: ModelConfig) -> torch.Tensor:
             slow = _pair_turning(scaling.beta_slow, scaling, config)
             if scaling.truncate:
                 fast, slow = math.floor(fast), math.ceil(slow)
-            fast, slow = max(fast, 0), min(slow, config.head_dim - 1)
+            fast, slow = max(fast, 0), min(slow, config.rotary_dim - 1)
             spared = 1 - (torch.arange(len(base)) - fast) / (slow - fast or 1e-3)
             spared = spared.clamp(0, 1) * scaling.extrapolation_factor
     return torch.lerp(base / scaling.factor, base, spared)
@@ -53,10 +80,20 @@ def pairing(count: int, *, interleaved: bool) -> torch.Tensor:
     return torch.cat([order[::2], order[1::2]]) if interleaved else order
 
 
+def head_order(config: ModelConfig) -> torch.Tensor:
+    """`pairing` for a whole head of grouped attention, whose first items turn."""
+    turning = pairing(config.rotary_dim, interleaved=config.interleaved_rope)
+    return torch.cat([turning, torch.arange(config.rotary_dim, config.head_dim)])
+
+
+def _unscaled(theta: float, dim: int) -> torch.Tensor:
+    return 1.0 / theta ** (torch.arange(0, dim, 2).float() / dim)
+
+
 def _pair_turning(turns: float, yarn: YarnScaling, config: ModelConfig) -> float:
     """The index of the pair that turns so many times in the original context."""
     positions_per_radian = yarn.original_max_position_embeddings / (2 * math.pi * turns)
-    return config.head_dim / 2 * math.log(positions_per_radian, config.rope_theta)
+    return config.rotary_dim / 2 * math.log(positions_per_radian, config.rope_theta)
 
 
 def _sharpening(yarn: YarnScaling, strength: float) -> float:

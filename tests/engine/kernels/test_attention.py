@@ -10,6 +10,7 @@ import torch
 from engine.kernels.batch import Batch, Outline
 from engine.kernels.latent import LatentForm
 from engine.kernels.matrix import FP8
+from engine.kernels.softmax import Softmax
 from engine.kernels.triton import attending, attention, flash_infer
 from engine.kernels.triton.card import H100
 from engine.runner.batches import as_tensor, batch_of, pack
@@ -33,13 +34,20 @@ class Shape(NamedTuple):
     window: int = 0
     tail: int = 0  # the rotated end of a latent
     fp8: bool = False
+    chunked: bool = False
+    cap: float = 0.0
+    sinks: bool = False
+    rotated: int | None = None  # all of a head
 
 
 def scene(subject, shape, sequences, first_page=0):
-    """A batch of (cached, new) sequences on shuffled pages. Slots that hold no token are NaN."""
+    """A batch of (cached, new) sequences on shuffled pages. Slots that hold no token are NaN.
+
+    So is the page that stands in the table for those that no query sees.
+    """
     heads, kv_heads, dim, page_size, *_ = shape
     planes, counts = 1 if shape.tail else 2, [-(-(cached + new) // page_size) for cached, new in sequences]
-    free = random.Random(0).sample(range(sum(counts) + 2), sum(counts))
+    free = random.Random(0).sample(range(1, sum(counts) + 2), sum(counts))
     pool = subject.randn(sum(counts) + 2, kv_heads, 2, planes, page_size, dim).fill_(float("nan"))
     spans = []
     for (cached, new), count in zip(sequences, counts, strict=True):
@@ -47,9 +55,13 @@ def scene(subject, shape, sequences, first_page=0):
         for index, start in enumerate(range(0, cached, page_size)):
             used = min(page_size, cached - start)
             pool[pages[index], :, :, :, :used] = subject.randn(kv_heads, 2, planes, used, dim)
+        gone = Softmax(shape.chunked).oldest(cached, shape.window) // page_size
+        pages[:gone] = [0] * gone
         spans.append(Span(Kind.CHUNK, [0] * new, cached, array("i", [first_page + page for page in pages])))
     batch = batch_of(spans, page_size, subject.device)
-    angles = ORACLE.rotation(batch.positions, torch.rand((shape.tail or dim) // 2).to(subject.device), 1.0)
+    angles = ORACLE.rotation(
+        batch.positions, torch.rand((shape.tail or shape.rotated or dim) // 2).to(subject.device), 1.0
+    )
     if shape.fp8:  # factors of 0 and 1 are exact, so no key rounds the other way
         pool, angles = pool.to(FP8), angles.round()
     return subject.randn(len(batch.tokens), (heads + planes * kv_heads) * dim), angles, pool, batch
@@ -62,6 +74,8 @@ SHAPES = {
     "wide-group": Shape(20, 1, 80, 1),
     "window": Shape(2, 1, 32, 16, window=37),
     "fp8": Shape(2, 2, 42, 16, window=150, fp8=True),
+    "sinks": Shape(4, 2, 16, 8, window=21, sinks=True, rotated=0),
+    "capped-chunks": Shape(2, 1, 24, 4, window=66, chunked=True, cap=1.5, rotated=10),
 }
 STEPS = {
     "decode": [(0, 1), (15, 1), (16, 1), (200, 1)],
@@ -73,7 +87,11 @@ STEPS = {
 
 def check_attention(subject, shape, step):
     qkv, angles, pool, batch = scene(subject, shape, step)
-    expected_pool, rest = pool.clone(), (1, batch, 0.9 * shape.dim**-0.5, shape.window)
+    softmax = Softmax(
+        shape.chunked, shape.cap, subject.randn(shape.heads).float() + 2 if shape.sinks else None
+    )
+    expected_pool, rest = pool.clone(), (1, batch, 0.9 * shape.dim**-0.5, shape.window, softmax)
+    angles = None if shape.rotated == 0 else angles
     expected = ORACLE.attention(qkv.clone(), angles, expected_pool, *rest)
     assert not expected.isnan().any()
     subject.check(subject.kernels.attention(qkv, angles, pool, *rest), expected)
@@ -91,7 +109,7 @@ def test_attention(subject, shape, step):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_interpreted_attention_in_small_blocks(subject, shape):
     """In float32 a block has 32 rows and 16 keys, so a few tokens cross both edges."""
-    heads, kv_heads, *_, window, _, _ = SHAPES[shape]
+    heads, kv_heads, _, _, window, *_ = SHAPES[shape]
     chunk = min(17, max(9, 32 // (heads // kv_heads) + 1))
     step = [(0, 1), (window + 32, 1), (window + 15, chunk), (5, 1), (0, 2)]
     check_attention(subject, SHAPES[shape], step)
@@ -105,8 +123,9 @@ def test_interpreted_attention_in_small_blocks(subject, shape):
         (Shape(2, 1, 32, 16, window=37), [(0, 66)]),
         (SHAPES["fp8"], [(220, 1), (220, 9)]),
         (Shape(1, 1, 32, 16, window=300), [(400, 70)]),
+        (Shape(1, 1, 16, 16, window=200, chunked=True), [(390, 150)]),
     ],
-    ids=["llama", "window", "fp8", "wide-window"],
+    ids=["llama", "window", "fp8", "wide-window", "chunks"],
 )
 def test_interpreted_attention_in_large_blocks(subject, shape, step):
     check_attention(subject, shape, step)
@@ -124,8 +143,13 @@ def test_streams_of_any_lengths_share_the_programs(subject, window):
 @only_on(*GPU_CASES, INTERPRETED_16)
 @pytest.mark.parametrize(
     "shape",
-    [Shape(6, 2, 16, 16), Shape(2, 1, 16, 16, window=124, fp8=True), Shape(7, 1, 160, 16, window=300)],
-    ids=["one-pass", "window", "two-passes"],
+    [
+        Shape(6, 2, 16, 16),
+        Shape(2, 1, 16, 16, window=124, fp8=True),
+        Shape(7, 1, 160, 16, window=300),
+        Shape(2, 1, 16, 16, window=256, chunked=True, sinks=True),
+    ],
+    ids=["one-pass", "window", "two-passes", "chunks-and-sinks"],
 )
 def test_streams_with_drafts_share_the_programs(subject, shape):
     """The first one's last block of keys is hidden from its first rows, and is a program's whole part."""
@@ -261,8 +285,8 @@ def test_flashinfer_is_given_the_prompts_and_plans_once_for_each_step(subject, m
     monkeypatch.setattr(
         subject.kernels.choices, "pick", lambda _, ways: ways.get("flashinfer") or next(iter(ways.values()))
     )
-    for step in ([(40, 1), (9, 4), (30, 18), (3, 1), (0, 5)], [(0, 9)]):
-        qkv, angles, pool, batch = scene(subject, Shape(4, 2, 64, 16), step)
+    for step in ([(40, 1), (9, 4), (50, 18), (3, 1), (0, 5)], [(0, 9)]):
+        qkv, angles, pool, batch = scene(subject, Shape(4, 2, 64, 16, window), step)
         for layer in range(2):
             expected = ORACLE.attention(qkv.clone(), angles, pool.clone(), layer, batch, 0.1, window)
             subject.check(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from engine.kernels.activation import GELU, SWIGLU, Activation, ExpertForm
 from engine.kernels.matrix import FP8, Matrix, round_to_fp8
 from engine.kernels.routing import Routing
 from engine.kernels.triton import libraries, products
@@ -166,16 +167,34 @@ def test_what_scaled_mm_is_given(subject, monkeypatch, kind):
     subject.check(ours, ORACLE.linear(x.float(), weight, F32))
 
 
+def expert_form(subject, name):
+    """For 5 experts that are 32 wide, and 24 inside."""
+    biased = ExpertForm(Activation(1.7, 0, 1.0, 1.0), subject.randn(5, 48), subject.randn(5, 32))
+    return {"plain": SWIGLU, "biased": biased, "weighed inputs": ExpertForm(GELU, weighs_inputs=True)}[name]
+
+
+@only_on(*NATIVE, INTERPRETED_16)
+@pytest.mark.parametrize("name", ["biased", "weighed inputs"])
+def test_experts_of_other_forms(subject, name):
+    weights, x = (subject.matrix((5, 48, 32)), subject.matrix((5, 32, 24))), subject.randn(7, 32)
+    (shares, chosen), form = torch.rand(7, 5).to(subject.device).topk(2), expert_form(subject, name)
+    ours = subject.kernels.experts(x, *map(subject.kernels.pack, weights), chosen, shares, form)
+    wide = (Matrix(each.dense(F32)) for each in weights)
+    subject.check(ours, ORACLE.experts(x.float(), *wide, chosen, shares, form))
+
+
 @only_on(INTERPRETED_16)
-def test_experts_through_grouped_mm(subject, monkeypatch):
+@pytest.mark.parametrize("name", ["plain", "biased", "weighed inputs"])
+def test_experts_through_grouped_mm(subject, monkeypatch, name):
     """On a CPU torch's grouped product is right too, though it reads the counts on the host."""
     monkeypatch.setattr(libraries, "has_grouped_mm", lambda *_: True)
     monkeypatch.setattr(products, "FEW_ROWS", 1)
     weights, x = (subject.matrix((5, 48, 32)), subject.matrix((5, 32, 24))), subject.randn(7, 32)
     shares, chosen = (torch.rand(7, 5) * torch.tensor([1, 0, 1, 1, 1])).topk(2)
-    *_, ours = by_each_candidate(subject, "experts", x, *weights, chosen, shares)
+    form = expert_form(subject, name)
+    *_, ours = by_each_candidate(subject, "experts", x, *weights, chosen, shares, form)
     assert list(subject.kernels.choices.made.values()) == ["grouped_mm"]
-    subject.check(ours, ORACLE.experts(x, *weights, chosen, shares))
+    subject.check(ours, ORACLE.experts(x, *weights, chosen, shares, form))
 
 
 @pytest.mark.parametrize("kind", [None, "int8"])
@@ -191,6 +210,9 @@ ROUTINGS = {
     "softmax in groups": (12, Routing(3, 4, 2, scale=1.5, shared=2), False),
     "sigmoid in groups": (30, Routing(5, 6, 3, normalize=True, scale=2.5, shared=1), True),
     "all of one group": (6, Routing(3, 2, 1, normalize=True), True),
+    "biased logits": (7, Routing(3, normalize=True), False),
+    "sigmoid of the best": (5, Routing(1, sigmoid=True, shared=1), False),
+    "a lone gate": (1, Routing(1, sigmoid=True), False),
 }
 
 
@@ -198,7 +220,8 @@ def router(subject, name, dtype):
     experts, routing, biased = ROUTINGS[name]
     bias = torch.randn(experts).to(subject.device) - 1 if biased else None
     weight = torch.randn(experts, 70).to(subject.device, dtype) / 70**0.5
-    return Matrix(weight), routing._replace(bias=bias)
+    logit_bias = torch.randn(experts).to(subject.device) if name == "biased logits" else None
+    return Matrix(weight), routing._replace(bias=bias, logit_bias=logit_bias)
 
 
 @only_on(*NATIVE, INTERPRETED_16)

@@ -14,6 +14,7 @@ from engine.models.checkpoint.tensors import weight_shapes
 from engine.models.config import parse_config, read_config
 from engine.models.families import known_families
 from engine.parallel.shard import Shard
+from tests.support import published
 from tests.support.fp8 import compressed
 from tests.support.published import DEEPSEEK_V3, LLAMA_8B, MIXTRAL_8X7B, QWEN2_7B, QWEN3_30B_A3B
 
@@ -30,11 +31,29 @@ QWEN3 = LLAMA_8B | {"architectures": ["Qwen3ForCausalLM"], "hidden_size": 1024}
 
 @pytest.mark.parametrize(
     "raw",
-    [MISTRAL, MIXTRAL_8X7B, QWEN2_7B, QWEN3, QWEN3_30B_A3B, V2, DEEPSEEK_V3],
+    [
+        MISTRAL,
+        MIXTRAL_8X7B,
+        QWEN2_7B,
+        QWEN3,
+        QWEN3_30B_A3B,
+        V2,
+        DEEPSEEK_V3,
+        published.QWEN2_57B_A14B,
+        published.GLM_4_7,
+        published.GLM_4_7_FLASH,
+        published.MINIMAX_M2,
+        published.GPT_OSS_20B,
+        published.LLAMA_4_MAVERICK,
+        published.GEMMA_2_9B,
+        published.GEMMA_3_4B,
+        published.MINISTRAL_3_8B_TEXT,
+    ],
     ids=lambda raw: raw["architectures"][0],
 )
 def test_a_file_means_the_same_after_transformers_has_filled_it_in_and_saved_it(tmp_path, raw):
-    raw = {"model_type": known_families()[raw["architectures"][0]].model_types[0]} | raw
+    if "model_type" not in raw:
+        raw = {"model_type": known_families()[raw["architectures"][0]].model_types[0]} | raw
     (tmp_path / "config.json").write_text(json.dumps(raw))
     AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
@@ -42,10 +61,38 @@ def test_a_file_means_the_same_after_transformers_has_filled_it_in_and_saved_it(
 
 
 @pytest.mark.parametrize(
-    ("raw", "billions"), [(MIXTRAL_8X7B, 46.7), (QWEN2_7B, 7.6), (QWEN3_30B_A3B, 30.5), (DEEPSEEK_V3, 671.0)]
+    ("raw", "billions"),
+    [
+        (MIXTRAL_8X7B, 46.7),
+        (QWEN2_7B, 7.6),
+        (QWEN3_30B_A3B, 30.5),
+        (DEEPSEEK_V3, 671.0),
+        (published.QWEN2_57B_A14B, 57.4),
+        (published.GLM_4_7_FLASH, 29.9),
+        (published.MINIMAX_M2, 228.7),
+        (published.GPT_OSS_20B, 20.9),
+        (published.GEMMA_2_9B, 9.2),
+        # The rest are without a prediction layer or a vision tower.
+        (published.GLM_4_5_AIR, 106.9),
+        (published.GLM_4_7, 352.8),
+        (published.LLAMA_4_SCOUT, 107.8),
+        (published.LLAMA_4_MAVERICK, 400.7),
+        (published.GEMMA_3_4B, 3.9),
+        (published.GEMMA_3_27B_TEXT, 27.0),
+        (published.MINISTRAL_3_8B_TEXT, 8.5),
+        (published.MISTRAL_SMALL_3_2, 23.6),
+        (published.KIMI_K2_5, 1026.4),
+    ],
 )
 def test_published_models_have_their_published_sizes(raw, billions):
     assert round(sum(map(math.prod, weight_shapes(parse_config(raw)).values())) / 1e9, 1) == billions
+
+
+def test_new_parts_leave_an_older_models_digest_as_it_was():
+    assert [parse_config(raw).digest()[:12] for raw in (LLAMA_8B, MIXTRAL_8X7B)] == [
+        "76527201683e",
+        "b8e0b1c83455",
+    ]
 
 
 def test_every_rank_of_deepseek_v3_has_70272_bytes_a_token_and_reads_them_in_one_piece():
@@ -72,8 +119,8 @@ def test_yarn_added_to_a_config_lengthens_its_context():
     ("raw", "message"),
     [
         (
-            LLAMA_8B | {"architectures": ["Gemma2ForCausalLM"]},
-            "Gemma2ForCausalLM .* these are: DeepseekV2.*Llama.*Qwen3Moe",
+            LLAMA_8B | {"architectures": ["JambaForCausalLM"]},
+            "JambaForCausalLM .* these are: DeepseekV2.*Llama.*Qwen3Moe",
         ),
         (
             LLAMA_8B | {"rope_scaling": {"type": "dynamic"}},
@@ -94,6 +141,18 @@ def test_yarn_added_to_a_config_lengthens_its_context():
         (LLAMA_8B | {"quantization_config": "fp8"}, "quantization_config"),
         (MISTRAL | {"sliding_window": -1}, "sliding_window must not be negative"),
         (QWEN2_7B | {"layer_types": ["linear_attention"] * 28}, "layer_types must have"),
+        (published.GLM_4_7 | {"partial_rotary_factor": 0.01}, "an even number of a head's"),
+        (LLAMA_8B | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        (published.MINIMAX_M2 | {"qk_norm_type": "per_head"}, "only 'per_layer' is"),
+        (published.LLAMA_4_TEXT | {"no_rope_layers": [1]}, "a number for each layer"),
+        (published.LLAMA_4_TEXT | {"rope_scaling": {"type": "yarn", "factor": 2}}, "YaRN .* use_qk_norm"),
+        (published.GEMMA_2_9B | {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
+        (published.GEMMA_3_27B_TEXT | {"use_bidirectional_attention": True}, "use_bidirectional"),
+        (
+            published.GEMMA_3_27B_TEXT | {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}},
+            "'yarn'",
+        ),
+        (published.GEMMA_3_4B | {"text_config": []}, "Expected `object`.*text_config"),
         (MIXTRAL_8X7B | {"num_experts_per_tok": 9}, "num_experts_per_tok is more"),
         (V2 | {"topk_method": "gready"}, "'gready' .* these are: greedy, group_limited_greedy"),
         (V2 | {"norm_topk_prob": True}, "norm_topk_prob"),

@@ -37,6 +37,12 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
         "qwen3_moe",
         {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
     ),
+    "qwen2-moe-window": ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 9, "qkv_bias": False}),
+    "glm-yarn": ("glm4_moe", {"rope_parameters": YARN, "use_qk_norm": False}),
+    "maverick": (
+        "llama4_text",
+        {"use_qk_norm": False, "attention_bias": True, "moe_layers": [1], "num_experts_per_tok": 2},
+    ),
     "deepseek-lite": ("deepseek_v2", {"q_lora_rank": None, "topk_method": "greedy", "mlp_bias": True}),
     "deepseek-in-halves": (
         "deepseek_v3",
@@ -98,6 +104,7 @@ def test_real_weights_give_transformers_distribution_in_bfloat16(smollm):
     [
         ("llama", torch.float32, {}),
         *((family, torch.bfloat16, {}) for family in ("llama", "mistral", "qwen3_moe", "deepseek_v3")),
+        *((family, torch.float32, {}) for family in ("gemma2", "gpt_oss", "llama4_text", "minimax_m2")),
         ("deepseek_v3", torch.float32, {"quantization": "int8", "kv_dtype": FP8}),
         ("mixtral", torch.bfloat16, {"quantization": "int8", "kv_dtype": FP8}),
     ],

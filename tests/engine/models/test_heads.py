@@ -47,6 +47,8 @@ def mtp_logits(folder):
     # transformers looks for the layer only where the published model has it, and makes it as its first.
     model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\..*"]
     model.config.first_k_dense_replace = 0
+    if model.config.model_type == "glm4_moe_lite":  # where it expects no such layer
+        model.config.num_mtp_layers, model.config.mtp_mlp_layer_types = 1, ["sparse"]
     mtp = MtpModel.from_pretrained(model).eval()
 
     def step(ids, states):
@@ -60,6 +62,12 @@ def mtp_logits(folder):
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
 def test_nextn_gives_the_logits_of_transformers_mtp_model(deepseek, kernels):
     assert_close(Drafting(deepseek, kernels=kernels).chained(TOKENS), mtp_logits(deepseek))
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_glms_prediction_layer_is_that_of_transformers_too(tmp_path, family):
+    folder = add_nextn(save_model(tmp_path, family))
+    assert_close(Drafting(folder, kernels="auto").chained(TOKENS), mtp_logits(folder))
 
 
 RANKS = """

@@ -8,7 +8,12 @@ import torch
 from common.errors import UserError
 from common.settings import WorkerSettings
 from engine.kernels.matrix import FP8
+from engine.kernels.reference import TorchKernels
 from engine.kernels.triton.kernel_set import TritonKernels
+from engine.models.checkpoint.loader import WeightLoader
+from engine.models.checkpoint.weights import Checkpoint
+from engine.models.config import read_config
+from engine.models.layers.kv_scales import choose_scales
 from engine.runner.loading import load
 from tests.support import interpreter
 from tests.support.fp8 import save_fp8, stretch_kv
@@ -96,3 +101,22 @@ def test_the_scales_are_in_the_fingerprint(tmp_path):
     assert loaded(tmp_path, kernels="torch").fingerprint == before
     stretch_kv(tmp_path)
     assert loaded(tmp_path).fingerprint.differences(before) == ["weights", "kv_layout"]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "glm4_moe", "gpt_oss", "llama4_text", "minimax_m2"])
+def test_each_kind_of_norm_and_rope_has_bounds_that_hold(tmp_path, family):
+    folder = save_model(tmp_path, family, initializer_range=0.1)
+    with edited_tensors(folder) as tensors:  # channels differ, so that a bound in another's place fails
+        for name, tensor in tensors.items():
+            if name.endswith(("k_norm.weight", "k_proj.weight")):
+                tensor[1::5] *= 64
+    scaled, plain = (make_runner(folder, "auto", kv_dtype=each) for each in (FP8, None))
+    for runner in (scaled, plain):
+        runner.forward([span(TOKENS, 0, 16, [0])])
+    assert 16 < scaled.pool[0].float().abs().amax((0, 3, 4)).min() <= scaled.pool[0].float().abs().max() < 448
+    config = read_config(folder)
+    loader = WeightLoader(
+        config, Checkpoint(folder, config), TorchKernels(), torch.float32, torch.device("cpu")
+    )
+    restored = scaled.pool[0, :, 0].float() * torch.stack(choose_scales(loader)[0], 1)[:, :, None]
+    torch.testing.assert_close(restored, plain.pool[0, :, 0], atol=1e-2, rtol=0.07)

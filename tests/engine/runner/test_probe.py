@@ -9,6 +9,7 @@ import torch
 from common.errors import UserError
 from common.settings import WorkerSettings
 from engine.kernels import cpu
+from engine.kernels.activation import SILU
 from engine.kernels.choices import row_bucket
 from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.reference import TorchKernels
@@ -24,7 +25,7 @@ from tests.support.drafts import save_eagle3
 from tests.support.models import edited_tensors, in_chunks, oracle_logits, save_model
 
 SETS = [f"cpu-{name}" for name in reversed(cpu.usable_instruction_sets())]
-C_SILU, TORCH_SILU = cpu.CpuKernels.silu_mul, TorchKernels.silu_mul
+C_SILU, TORCH_SILU = cpu.CpuKernels.activate, TorchKernels.activate
 SECONDS = {"wrong": 1.0, "raises": 1.0, "last row": 1.0, "c": 2.0, "torch": 3.0}
 
 
@@ -63,11 +64,11 @@ TAKEN = []
 
 
 def offer(monkeypatch, ways):
-    def silu_mul(self, x):
+    def activate(self, x, _):
         TAKEN.append(self.choices.pick(f"silu {row_bucket(len(x))}", {name: name for name in ways}))
         return ways[TAKEN[-1]](self, x)
 
-    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    monkeypatch.setattr(cpu.CpuKernels, "activate", activate)
 
 
 def start(folder, **options):
@@ -99,7 +100,7 @@ def test_the_fastest_right_candidate_is_kept_and_a_second_start_times_none(tiny,
 def test_a_draft_models_shapes_are_checked_too(tiny, tmp_path, monkeypatch, algorithm):
     """The head reads a depth that the check's model lacks. What nothing writes to is NaN here."""
 
-    def silu_mul(self, x):
+    def activate(self, x, _):
         ways = {"c": C_SILU if x.shape[1] != 2 * 72 else last_row_wrong, "torch": TORCH_SILU}
         TAKEN.append(self.choices.pick(f"silu {x.shape[1] // 2}", {name: name for name in ways}))
         return ways[TAKEN[-1]](self, x)
@@ -108,7 +109,7 @@ def test_a_draft_models_shapes_are_checked_too(tiny, tmp_path, monkeypatch, algo
         draft = save_eagle3(tmp_path, tiny, "speculators", layer={"intermediate_size": 72}, fc_norm=True)
     else:
         draft = save_model(tmp_path, "llama", intermediate_size=72)
-    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    monkeypatch.setattr(cpu.CpuKernels, "activate", activate)
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *args, **options: _poisoned(empty(*args, **options)))
     settings = WorkerSettings(
@@ -133,22 +134,22 @@ def test_a_stored_choice_is_checked_again(tiny, monkeypatch, timed):
 
 
 def test_a_candidate_that_is_wrong_in_a_later_call_alone_is_dropped_from_all(tiny, monkeypatch):
-    def silu_mul(self, x):
+    def activate(self, x, _):
         ways = {"torch": TORCH_SILU, "c": C_SILU if len(x) < 10 else last_row_wrong}
         TAKEN.append(self.choices.pick("silu", {name: name for name in ways}))
         return ways[TAKEN[-1]](self, x)
 
-    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    monkeypatch.setattr(cpu.CpuKernels, "activate", activate)
     assert start(tiny)[0].choices.made == {"silu": "torch"}
 
 
 def test_two_wrong_defaults_in_one_call_cost_no_right_candidate(tiny, monkeypatch):
-    def silu_mul(self, x):
+    def activate(self, x, _):
         names = {name: name for name in ("wrong", "torch", "c")}
         TAKEN.extend(self.choices.pick(half, names) for half in ("top", "bottom"))
         return torch.cat([WAYS[TAKEN[-2]](self, x)[:1], WAYS[TAKEN[-1]](self, x)[1:]])
 
-    monkeypatch.setattr(cpu.CpuKernels, "silu_mul", silu_mul)
+    monkeypatch.setattr(cpu.CpuKernels, "activate", activate)
     kernels, dropped = start(tiny)
     assert kernels.choices.made == {"top": "c", "bottom": "c"}
     assert [each.split(":")[0] for each in dropped] == ["wrong, for top", "wrong, for bottom"]
@@ -161,7 +162,7 @@ def test_a_deterministic_worker_takes_the_first_candidates_or_none(tiny, monkeyp
     assert set(start(tiny, deterministic=True)[0].choices.made.values()) == {"torch"}
     assert not timed
     offer(monkeypatch, WAYS)
-    with pytest.raises(UserError, match=r"for silu_mul: it differs from torch by 1\.0%\. Leave out"):
+    with pytest.raises(UserError, match=r"for activate: it differs from torch by 1\.0%\. Leave out"):
         start(tiny, deterministic=True)
 
 
@@ -304,7 +305,9 @@ def test_ranks_agree_on_what_suits_them_all(monkeypatch, tmp_path, other, chosen
     tuner = Tuner(cpu.CpuKernels("portable", torch.float32, 1), torch.device("cpu"), TimeStore(""))
     other.used = {("silu 4", chosen)}
     # The other rank's findings come once this one has made up its own mind.
-    found = tuner.tune(lambda: tuner.silu_mul(torch.ones(3, 8)), lambda ours: [ours, other][: 1 + ours.timed])
+    found = tuner.tune(
+        lambda: tuner.activate(torch.ones(3, 8), SILU), lambda ours: [ours, other][: 1 + ours.timed]
+    )
     assert found.used == {("silu 4", chosen)}
 
 

@@ -64,7 +64,7 @@ def test_constants_and_hidden_copies_are_replayed_and_a_look_at_the_contents_is_
     kernels, x = cpu.CpuKernels("portable", torch.float32, 1), torch.randn(8, 2)
 
     def launch():
-        return kernels.silu_mul(torch.tensor([[1.0, 2.0]])) + kernels.silu_mul(x.T.contiguous())
+        return kernels.activate(torch.tensor([[1.0, 2.0]])) + kernels.activate(x.T.contiguous())
 
     replay, result = kernels.record(launch)
     x.normal_()

@@ -103,17 +103,23 @@ static void mix_values(const Tile *t, int rows, const char *const *values, const
 #undef ROWS
 }
 
-// Finds the keys of the block at `first`. Slots past `end` may hold anything, so they repeat the
-// last real key, whose value is finite: zero times NaN would not be zero.
-static void find_block(const Attention *a, const Task *task, i64 first, i64 end, const char **rows) {
-    const int32_t *page = a->table + a->table_starts[task->sequence] + first / a->page_size;
+// The first key that a query sees.
+INLINE i64 oldest_key(const Attention *a, i64 position) {
+    return !a->window ? 0 : a->chunked ? position - position % a->window : MAX(0, position + 1 - a->window);
+}
+
+// Finds the keys of the block at `first`. Slots past `end` may hold anything, and pages before `oldest` may
+// be gone, so they repeat the nearest real key, whose value is finite: zero times NaN would not be zero.
+static void find_block(const Attention *a, const Task *task, i64 first, i64 oldest, i64 end, const char **rows) {
+    const i64 row_bytes = cached_bytes(a), skip = MAX(0, oldest - first), count = MIN(PANEL, end - first);
+    const int32_t *page = a->table + a->table_starts[task->sequence] + (first + skip) / a->page_size;
     const char *head = a->pool + task->kv_head * a->head_bytes;
-    const i64 row_bytes = cached_bytes(a), count = MIN(PANEL, end - first);
-    i64 slot = first % a->page_size;
-    for (i64 i = 0; i < count; i++) {
+    i64 slot = (first + skip) % a->page_size;
+    for (i64 i = skip; i < count; i++) {
         rows[i] = head + *page * a->page_bytes + slot * row_bytes;
         if (++slot == a->page_size) slot = 0, page++;
     }
+    for (i64 i = 0; i < skip; i++) rows[i] = rows[skip];
     for (i64 i = count; i < PANEL; i++) rows[i] = rows[count - 1];
 }
 
@@ -126,6 +132,14 @@ INLINE void widen_block(const Attention *a, const char **rows, const char *const
             widen_fp8(rows[i] + plane * a->page_size * a->dim, copy + (plane * PANEL + i) * row_bytes, a->dim, bf16);
         }
         rows[i] = copy + i * row_bytes;
+    }
+}
+
+// Makes each of a row's scores the tanh of itself times `factor`.
+static void flatten(vec *scores, float factor) {
+    for (int v = 0; v < PANEL_VECS; v++) {
+        const vec x = scores[v] * (2 * factor), decay = exp_vec(-max_vec(x, -x)), size = (1 - decay) / (1 + decay);
+        scores[v] = choose((words)(x < splat(0)), -size, size);
     }
 }
 
@@ -163,29 +177,30 @@ INLINE void attend(const Attention *a, const Task *task, const Scratch *s, const
     const i64 group = a->heads / a->kv_heads, rows = task->tokens * group;
     const i64 position = a->lengths[task->sequence] - (a->starts[task->sequence + 1] - task->first);
     const i64 end = position + task->tokens, window = a->window ? a->window : end;
-    const i64 begin = MAX(0, position + 1 - window) / PANEL * PANEL;
+    const i64 earliest = oldest_key(a, position), begin = earliest / PANEL * PANEL;
     const i64 values_offset = (a->planes - 1) * (a->fp8 ? PANEL : a->page_size) * row_bytes;
-    const float scale = a->scale;
+    const float scale = a->cap ? a->cap : a->scale, flattening = a->cap ? a->scale / a->cap : 0;
+    const int chunked = a->chunked;
     const int in_place = rows <= TILE_ROWS && value_dim == padded && !rows_are_bf16(bf16);
 
     for (i64 r = 0; r < rows; r++) {
         const i64 head = (task->first + r / group) * (a->heads + a->planes * a->kv_heads) + task->kv_head * group + r % group;
         for (i64 i = 0; i < dim; i += LANES)
             store(s->queries + r * dim * 4, i, dim, rows_are_bf16(bf16), load(a->qkv + head * row_bytes, i, dim, bf16));
-        s->peak[r] = splat(NO_PEAK);
-        s->total[r] = splat(0);
+        s->peak[r] = splat(a->sinks ? MAX(NO_PEAK, a->sinks[task->kv_head * group + r % group]) : NO_PEAK);
+        s->total[r] = splat(a->sinks ? 1.f / LANES : 0);
     }
     memset(s->out, 0, rows * padded * sizeof(float));
 
     const char *blocks[2][PANEL];
     const char **oldest = blocks[begin / PANEL % 2];
-    find_block(a, task, begin, end, oldest);
+    find_block(a, task, begin, earliest, end, oldest);
     for (i64 plane = 0; plane < a->planes; plane++)
         for (i64 i = 0; i < PANEL; i++) prefetch(oldest[i] + plane * a->page_size * cached_bytes(a), cached_bytes(a));
     for (i64 first = begin; first < end; first += PANEL) {
         const i64 count = MIN(PANEL, end - first);
         const char **block = blocks[first / PANEL % 2], **next = block;
-        if (first + PANEL < end) find_block(a, task, first + PANEL, end, next = blocks[1 - first / PANEL % 2]);
+        if (first + PANEL < end) find_block(a, task, first + PANEL, earliest, end, next = blocks[1 - first / PANEL % 2]);
         if (a->fp8) widen_block(a, block, next, s->widened, bf16), next = block;
         pack_keys(s->keys, block, next, dim >> bf16);
         if (!in_place) pack_values(s->values, block, next, values_offset, count, value_dim, bf16);
@@ -198,7 +213,9 @@ INLINE void attend(const Attention *a, const Task *task, const Scratch *s, const
                              .steps = dim >> bf16, .out = (float *)scores, .out_stride = PANEL, .ahead = weights[0]},
                      height, bf16);
             for (int i = 0; i < height; i++) {
-                shrink[i] = weigh(scores[i], to - window, to, scale, &s->peak[r + i], &s->total[r + i], weights[i], bf16);
+                const i64 from = chunked ? oldest_key(a, first + to - 1) - first : to - window;
+                if (flattening) flatten(scores[i], flattening);
+                shrink[i] = weigh(scores[i], from, to, scale, &s->peak[r + i], &s->total[r + i], weights[i], bf16);
                 if (++head == group) head = 0, to++;
             }
             for (i64 column = 0; column < value_dim; column += PANEL) {
@@ -233,8 +250,9 @@ static int rotate_and_cache(const void *job, i64 token) {
     const Attention *a = job;
     const i64 item = item_size(a->bf16), row_bytes = a->dim * item, slot = a->slots[token];
     char *heads = a->qkv + token * (a->heads + a->planes * a->kv_heads) * row_bytes;
-    for (i64 h = 1; h <= a->heads + a->kv_heads; h++)
-        rotate(heads + h * row_bytes - a->rotated * item, a->rotation + token * a->rotated, a->rotated / 2, a->bf16);
+    char *turned = heads + (a->planes == 1 ? a->value_dim * item : 0);
+    for (i64 h = 0; a->rotated && h < a->heads + a->kv_heads; h++)
+        rotate(turned + h * row_bytes, a->rotation + token * a->rotated, a->rotated / 2, a->bf16);
     char *page = a->pool + slot / a->page_size * a->page_bytes;
     for (i64 plane = 0; plane < a->planes; plane++)
         for (i64 h = 0; h < a->kv_heads; h++) {

@@ -45,7 +45,7 @@ typedef struct {
     const char *weight;
     char *out;
     i64 rows, width;
-    double epsilon;
+    double epsilon, offset;
 } AddNorm;
 
 typedef struct {
@@ -53,20 +53,42 @@ typedef struct {
     char *x;             // [rows][width], whose first heads are normalised in place
     const char *weight;  // [heads][dim]
     i64 rows, width, heads, dim;
-    double epsilon;
+    double epsilon, offset;
 } NormHeads;
 
 typedef struct {
     i64 threads, bf16;
+    const char *x;  // [rows][width]
+    float *means;   // [rows][before `split` | from there to `end`]
+    i64 rows, width, split, end;
+} MeanSquares;
+
+typedef struct {
+    i64 threads, bf16;
+    char *x;
+    const float *means;
+    const char *weight;  // [end]
+    i64 rows, width, split, end;
+    double epsilon;
+} NormBy;
+
+typedef struct {
+    i64 threads, bf16;
     const char *gate_up;  // [rows][gate | up]
+    const float *shares;  // [rows], which multiply it first, or NULL
+    const char *biases;   // [expert][gate | up], which are added next, or NULL
+    const i64 *chosen;    // each row's expert
     char *out;            // [rows][width]
     i64 rows, width;
-} SiluMul;
+    double slope, cubic, limit, lift;  // as in engine/kernels/activation.py
+} Activate;
 
 typedef struct {
     i64 threads, bf16;
     const char *parts;    // [rows][count][width]
-    const float *shares;  // [rows][count]
+    const float *shares;  // [rows][count], or NULL for ones
+    const char *biases;   // [expert][width], or NULL
+    const i64 *chosen;    // each part's expert
     char *out;            // [rows][width]
     i64 rows, count, width;
 } Mix;
@@ -78,11 +100,13 @@ typedef struct {
     char *pool;  // this layer's keys in page 0, head 0
     i64 fp8, page_bytes, head_bytes, page_size;
     i64 planes;             // 2 if values follow the keys; 1 if a value is the start of its key
-    const float *rotation;  // [token][cosines | sines], for the last `rotated` items of a head
+    const float *rotation;  // [token][cosines | sines], for `rotated` items: a head's first, or a latent's last
     const int32_t *slots, *starts, *lengths, *table_starts, *table;  // as in engine/kernels/batch.py
     i64 sequences, heads, kv_heads, dim, value_dim, rotated;
     i64 window;  // the most keys that a query sees, or 0
-    double scale;
+    i64 chunked;         // this, `sinks` and `cap` are as in engine/kernels/softmax.py
+    const float *sinks;  // or NULL
+    double scale, cap;
 } Attention;
 
 typedef struct {
@@ -102,7 +126,8 @@ typedef struct {
 } Sample;
 
 #define KERNELS(X)                                                                                        \
-    X(linear, Linear) X(embed, Embed) X(add_norm, AddNorm) X(norm_heads, NormHeads) X(silu_mul, SiluMul) \
+    X(linear, Linear) X(embed, Embed) X(add_norm, AddNorm) X(norm_heads, NormHeads) X(activate, Activate) \
+    X(mean_squares, MeanSquares) X(norm_by, NormBy)                                                       \
     X(mix, Mix) X(rotation, Rotation) X(attention, Attention) X(checksum, Checksum) X(sample, Sample)
 
 #define DECLARE(kernel, Arguments) int kernel(const Arguments *);

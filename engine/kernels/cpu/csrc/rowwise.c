@@ -7,15 +7,20 @@
 
 #define EACH_ROW(work, a) spread((a)->rows * (a)->width > WORTH_THREADS ? (a)->threads : 1, (a)->rows, work, a)
 
-INLINE void normalise(const char *row, const char *weight, char *out, i64 width, float epsilon, int bf16) {
+INLINE float mean_square(const char *row, i64 width, int bf16) {
     vec squares = splat(0);
     for (i64 i = 0; i < width; i += LANES) {
         const vec item = load(row, i, width, bf16);
         squares = fma_vec(item, item, squares);
     }
-    const float scale = 1 / sqrtf(sum_of_lanes(squares)[0] / width + epsilon);
+    return sum_of_lanes(squares)[0] / width;
+}
+
+INLINE void normalise(const char *row, const char *weight, char *out, i64 width, float mean, float epsilon, float offset,
+                      int bf16) {
+    const float scale = 1 / sqrtf(mean + epsilon);
     for (i64 i = 0; i < width; i += LANES)
-        store(out, i, width, bf16, load(row, i, width, bf16) * scale * load(weight, i, width, bf16));
+        store(out, i, width, bf16, load(row, i, width, bf16) * scale * (load(weight, i, width, bf16) + offset));
 }
 
 static int add_norm_row(const void *job, i64 row) {
@@ -24,7 +29,7 @@ static int add_norm_row(const void *job, i64 row) {
     char *residual = a.residual + offset;
     for (i64 i = 0; a.x && i < width; i += LANES)
         store(residual, i, width, a.bf16, load(residual, i, width, a.bf16) + load(a.x + offset, i, width, a.bf16));
-    normalise(residual, a.weight, a.out + offset, width, a.epsilon, a.bf16);
+    normalise(residual, a.weight, a.out + offset, width, mean_square(residual, width, a.bf16), a.epsilon, a.offset, a.bf16);
     return 0;
 }
 
@@ -33,31 +38,63 @@ static int norm_heads_row(const void *job, i64 row) {
     const i64 item = item_size(a.bf16);
     for (i64 at = 0; at < a.heads * a.dim; at += a.dim) {
         char *head = a.x + (row * a.width + at) * item;
-        normalise(head, a.weight + at * item, head, a.dim, a.epsilon, a.bf16);
+        normalise(head, a.weight + at * item, head, a.dim, mean_square(head, a.dim, a.bf16), a.epsilon, a.offset, a.bf16);
     }
     return 0;
 }
 
-static int silu_mul_row(const void *job, i64 row) {
-    const SiluMul a = *(const SiluMul *)job;
+static int mean_squares_row(const void *job, i64 row) {
+    const MeanSquares a = *(const MeanSquares *)job;
+    const char *x = a.x + row * a.width * item_size(a.bf16);
+    a.means[2 * row] = mean_square(x, a.split, a.bf16);
+    a.means[2 * row + 1] = mean_square(x + a.split * item_size(a.bf16), a.end - a.split, a.bf16);
+    return 0;
+}
+
+static int norm_by_row(const void *job, i64 row) {
+    const NormBy a = *(const NormBy *)job;
+    const i64 skip = a.split * item_size(a.bf16);
+    char *x = a.x + row * a.width * item_size(a.bf16);
+    normalise(x, a.weight, x, a.split, a.means[2 * row], a.epsilon, 0, a.bf16);
+    normalise(x + skip, a.weight + skip, x + skip, a.end - a.split, a.means[2 * row + 1], a.epsilon, 0, a.bf16);
+    return 0;
+}
+
+INLINE int gate_row(const void *job, i64 row, const int silu) {
+    const Activate a = *(const Activate *)job;
     const i64 width = a.width, row_bytes = width * item_size(a.bf16);
     const char *gates = a.gate_up + 2 * row * row_bytes, *ups = gates + row_bytes;
+    const char *biases = a.biases ? a.biases + 2 * a.chosen[row] * row_bytes : NULL;
+    const vec floor = splat(-a.limit);
     for (i64 i = 0; i < width; i += LANES) {
-        vec gate = load(gates, i, width, a.bf16);
-        vec decay = exp_vec(-max_vec(gate, -gate));  // of -|gate|, which cannot overflow
-        vec sigmoid = choose((words)(gate < splat(0)), decay, splat(1)) / (1 + decay);
-        store(a.out + row * row_bytes, i, width, a.bf16, gate * sigmoid * load(ups, i, width, a.bf16));
+        vec gate = load(gates, i, width, a.bf16), up = load(ups, i, width, a.bf16), steep = gate;
+        if (!silu) {
+            if (a.shares) gate *= a.shares[row], up *= a.shares[row];
+            if (biases) gate += load(biases, i, width, a.bf16), up += load(biases + row_bytes, i, width, a.bf16);
+            if (a.limit) gate = -max_vec(floor, -gate), up = max_vec(floor, -max_vec(floor, -up));
+            steep = gate * fma_vec((float)a.cubic * gate, gate, splat(a.slope));
+            up += (float)a.lift;
+        }
+        vec decay = exp_vec(-max_vec(steep, -steep));  // of -|steep|, which cannot overflow
+        vec sigmoid = choose((words)(steep < splat(0)), decay, splat(1)) / (1 + decay);
+        store(a.out + row * row_bytes, i, width, a.bf16, gate * sigmoid * up);
     }
     return 0;
 }
+
+static int silu_row(const void *job, i64 row) { return gate_row(job, row, 1); }
+static int activate_row(const void *job, i64 row) { return gate_row(job, row, 0); }
 
 static int mix_row(const void *job, i64 row) {
     const Mix a = *(const Mix *)job;
     const i64 width = a.width, row_bytes = width * item_size(a.bf16);
     for (i64 i = 0; i < width; i += LANES) {
         vec sum = splat(0);
-        for (i64 part = row * a.count; part < (row + 1) * a.count; part++)
-            sum = fma_vec(splat(a.shares[part]), load(a.parts + part * row_bytes, i, width, a.bf16), sum);
+        for (i64 part = row * a.count; part < (row + 1) * a.count; part++) {
+            vec each = load(a.parts + part * row_bytes, i, width, a.bf16);
+            if (a.biases) each += load(a.biases + a.chosen[part] * row_bytes, i, width, a.bf16);
+            sum = fma_vec(splat(a.shares ? a.shares[part] : 1), each, sum);
+        }
         store(a.out + row * row_bytes, i, width, a.bf16, sum);
     }
     return 0;
@@ -65,7 +102,12 @@ static int mix_row(const void *job, i64 row) {
 
 int add_norm(const AddNorm *a) { return EACH_ROW(add_norm_row, a); }
 int norm_heads(const NormHeads *a) { return EACH_ROW(norm_heads_row, a); }
-int silu_mul(const SiluMul *a) { return EACH_ROW(silu_mul_row, a); }
+int mean_squares(const MeanSquares *a) { return EACH_ROW(mean_squares_row, a); }
+int norm_by(const NormBy *a) { return EACH_ROW(norm_by_row, a); }
+int activate(const Activate *a) {
+    const int silu = a->slope == 1 && !a->cubic && !a->limit && !a->lift && !a->shares && !a->biases;
+    return EACH_ROW(silu ? silu_row : activate_row, a);
+}
 int mix(const Mix *a) { return EACH_ROW(mix_row, a); }
 
 int rotation(const Rotation *a) {

@@ -16,6 +16,7 @@ LONGEST = ORDERS[-1]
 # A run's key is the sum of its tokens times these, last token first. It fits in 63 bits.
 WEIGHTS = random.Random(0).sample(range(1 << 26, 1 << 27), LONGEST)
 SLOTS_PER_TOKEN = 4 * len(ORDERS)
+MOST_SLOTS = 1 << 18  # which take 1 MiB. In a fuller index the longer and later runs win
 # By a match's length, the odds that it goes on, before a stream has shown its own.
 ODDS = [length**1.5 / 10 for length in range(33)]
 FADING = 0.98  # with each outcome
@@ -43,7 +44,7 @@ class _Index:
     def cover(self, count: int) -> None:
         """The first `count` tokens. It is rebuilt only once it has grown by a share."""
         ends, size = self._ends, len(self._ends)
-        if count * SLOTS_PER_TOKEN > 2 * size or count - self._count > LONGEST + count // 16:
+        if min(count * SLOTS_PER_TOKEN, MOST_SLOTS) > 2 * size or count - self._count > LONGEST + count // 16:
             return self._rebuild(count)
         for end in range(self._count + 1, count + 1):
             for key in _keys(self._tokens[max(0, end - LONGEST) : end]):
@@ -51,7 +52,7 @@ class _Index:
         self._count = count
 
     def _rebuild(self, count: int) -> None:
-        ends = np.zeros(SLOTS_PER_TOKEN * (count + 128) + 1, np.int32)
+        ends = np.zeros(min(SLOTS_PER_TOKEN * (count + 128), MOST_SLOTS) + 1, np.int32)
         tokens, keys = np.array(self._tokens[:count], np.int64), np.zeros(count, np.int64)
         for back, weight in enumerate(WEIGHTS[:count]):
             keys[back:] += tokens[: count - back] * weight

@@ -76,6 +76,19 @@ def test_a_stream_learns_how_far_to_trust_its_matches():
     assert chance_after(2) < 0.3 < 0.6 < chance_after(20)
 
 
+def test_the_index_of_a_long_prompt_is_bounded_and_still_finds_its_start():
+    drafter, prompt = NgramDrafter(), random.Random(0).choices(range(50_000), k=200_000)
+    sequence = stream(prompt, [0])
+    tracemalloc.start()
+    for token in prompt[:40]:
+        sequence.append(token)
+        found = drafter.guess(sequence, 2, 0)
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found.tokens == prompt[40:42]
+    assert used < 1.2 * 2**20
+
+
 def test_choices_share_the_index_of_a_long_prompt():
     drafter, first = NgramDrafter(), stream(list(range(100_000)), [5, 6])
     drafter.guess(first, 2, 0)

@@ -8,7 +8,7 @@ import msgspec
 from engine.models.config import ModelConfig
 from engine.parallel.shard import Shard
 
-GROUP_ALIGNMENT = 256
+REGION_ALIGNMENT = 256
 
 
 class HeadRun(NamedTuple):
@@ -65,13 +65,13 @@ class KVLayout(msgspec.Struct, frozen=True):
         return runs
 
 
-def group_offsets(groups: list[KVLayout], pages: int) -> list[int]:
-    """Where each cache group's pages begin in a rank's buffer, and then where that ends.
+def region_offsets(regions: list[KVLayout], pages: int) -> list[int]:
+    """Where each region begins in a rank's buffer, and then where that ends.
 
-    The model's own come first, so a peer finds those whatever optional groups follow.
+    The model's own come first, so a peer finds those whatever optional regions follow.
     """
     offsets, end = [], 0
-    for layout in groups:
-        offsets.append(end + -end % GROUP_ALIGNMENT)
+    for layout in regions:
+        offsets.append(end + -end % REGION_ALIGNMENT)
         end = offsets[-1] + pages * layout.page_bytes
     return [*offsets, end]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.cache.layout import KVLayout, group_offsets
+from engine.cache.layout import KVLayout, region_offsets
 from engine.kernels.memory import host_memory
 from kvtransfer import Buffer, shared_buffer, wrap
 from kvtransfer.device_buffer import device_memory
@@ -18,15 +18,15 @@ def pool_buffer(size: int, device: torch.device, *, shared: bool) -> Buffer:
 
 
 def allocate_pools(
-    groups: list[Region], pages: int, device: torch.device, *, shared: bool
+    regions: list[Region], pages: int, device: torch.device, *, shared: bool
 ) -> tuple[Buffer, list[Tensor]]:
-    """One buffer, which is all that a transport sees, and each group's pages in it."""
-    *starts, size = group_offsets([layout for layout, _ in groups], pages)
+    """One buffer, which is all that a transport sees, and each region's pages in it."""
+    *starts, size = region_offsets([layout for layout, _ in regions], pages)
     buffer = pool_buffer(size, device, shared=shared)
     memory = torch.as_tensor(buffer.array)
     return buffer, [
         memory[start : start + pages * layout.page_bytes].view(dtype).view(pages, *layout.page_shape)
-        for start, (layout, dtype) in zip(starts, groups, strict=True)
+        for start, (layout, dtype) in zip(starts, regions, strict=True)
     ]
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from common.settings import WorkerSettings
 from common.telemetry.timeline import trace
-from engine.cache.layout import HeadRun, group_offsets
+from engine.cache.layout import HeadRun, region_offsets
 from engine.kernels.choose import choose_kernels
 from engine.parallel.shard import Shard, divides_kv
 from engine.runner.checksums import Checker
 from engine.runner.loading import Loaded
-from engine.worker.rank_messages import Carried, Exposed, Forget, GroupPages, Notice, RankRead, RankReadEnded
+from engine.worker.rank_messages import Carried, Exposed, Forget, Notice, RankRead, RankReadEnded, RegionPages
 from engine.worker.transports import open_transport
 from kvtransfer import Piece, TransferError, pieces
 from kvtransfer.backend import Range
@@ -22,7 +22,7 @@ LATE_NEWS_S = 2.0  # a peer can hear of an offer from rank 0 before this rank do
 
 
 class _Region(NamedTuple):
-    """One cache group's pages in a buffer."""
+    """The model's pages in a buffer, or the draft model's."""
 
     start: int
     page_bytes: int
@@ -30,33 +30,33 @@ class _Region(NamedTuple):
 
 class Mover:
     def __init__(self, settings: WorkerSettings, shard: Shard, loaded: Loaded, host: str) -> None:
-        self._shard, self.groups = shard, loaded.regions
+        self._shard, self.layouts = shard, loaded.regions
         model, drafter, pool = loaded.runner.model, loaded.runner.drafter, loaded.runner.pool
         self._holds = [0] * len(pool)  # how many offer each page
         self._changed = threading.Condition()
         self._regions = self._regions_of(shard.size, len(pool))
         # Without a team of threads, which would take the cores from the steps.
         kernels = choose_kernels(model.kernels.name, pool.device, model.dtype, threads=1)
-        pools = zip([pool, drafter.pool] if drafter else [pool], self.groups, strict=True)
+        pools = zip([pool, drafter.pool] if drafter else [pool], self.layouts, strict=True)
         self._checkers = [Checker(kernels, each, shard, layout.kv_heads) for each, layout in pools]
         self.transport = open_transport(settings, shard.rank, loaded.buffer, host, self._on_offer)
 
     async def read(self, read: RankRead) -> RankReadEnded:
         """Returns only once no more bytes can land, even if one read fails early."""
-        size, wanted = len(read.endpoints), list(enumerate(read.groups))
-        if not all(divides_kv(self.groups[group].kv_heads, size) for group, _ in wanted):
+        size, wanted = len(read.endpoints), list(enumerate(read.regions))
+        if not all(divides_kv(self.layouts[region].kv_heads, size) for region, _ in wanted):
             return RankReadEnded(read.id, [Carried(None, 0, f"a source cannot have {size} ranks")], [])
         theirs, copies = self._regions_of(size, read.pool_pages), []
-        for group, pages in wanted:
-            for run in self.groups[group].head_runs(self._shard, size):
+        for region, pages in wanted:
+            for run in self.layouts[region].head_runs(self._shard, size):
                 endpoint = read.endpoints[run.rank]
-                copy = self._copy(endpoint, _pieces(pages, run, theirs[group], self._regions[group]))
+                copy = self._copy(endpoint, _pieces(pages, run, theirs[region], self._regions[region]))
                 copies.append((endpoint, run.size * len(pages.local), copy))
         reads = [await self._carried(*each) for each in copies]
         if any(each.error for each in reads):
             return RankReadEnded(read.id, reads, [])
         return RankReadEnded(
-            read.id, reads, [await self._checkers[group].parts(pages.local) for group, pages in wanted]
+            read.id, reads, [await self._checkers[region].parts(pages.local) for region, pages in wanted]
         )
 
     def note(self, notice: Notice) -> None:
@@ -72,8 +72,8 @@ class Mover:
 
     def _regions_of(self, ranks: int, pages: int) -> list[_Region]:
         """In the buffer of each rank of such a worker."""
-        layouts = [each.per_rank(ranks) for each in self.groups]
-        starts = group_offsets(layouts, pages)
+        layouts = [each.per_rank(ranks) for each in self.layouts]
+        starts = region_offsets(layouts, pages)
         return [_Region(start, layout.page_bytes) for start, layout in zip(starts, layouts, strict=False)]
 
     def _copy(self, endpoint: bytes, wanted: list[Piece]) -> Future[None]:
@@ -104,7 +104,7 @@ class Mover:
             return self._changed.wait_for(offered, LATE_NEWS_S if self._shard.rank else 0)
 
 
-def _pieces(pages: GroupPages, run: HeadRun, theirs: _Region, ours: _Region) -> list[Piece]:
+def _pieces(pages: RegionPages, run: HeadRun, theirs: _Region, ours: _Region) -> list[Piece]:
     if theirs.page_bytes == ours.page_bytes:
         found = pieces(pages.remote, pages.local, ours.page_bytes)
     else:

@@ -71,7 +71,7 @@ class RankStep(Message, frozen=True):
         return spans
 
 
-class GroupPages(Struct, frozen=True, array_like=True):
+class RegionPages(Struct, frozen=True, array_like=True):
     remote: list[int]
     local: list[int]
 
@@ -80,7 +80,7 @@ class RankRead(Message, frozen=True):
     id: int
     endpoints: list[bytes]  # the source's, by rank
     pool_pages: int  # the source's
-    groups: list[GroupPages]  # what to read of each cache group
+    regions: list[RegionPages]  # what to read of the model's KV, and perhaps of the draft model's
 
 
 class Carried(Struct, frozen=True, array_like=True):
@@ -96,7 +96,7 @@ class RankReadEnded(Message, frozen=True):
 
     id: int
     reads: list[Carried]
-    checksums: list[list[int]]  # for each group, this rank's part of each page's, unless a read failed
+    checksums: list[list[int]]  # for each region, this rank's part of each page's, unless a read failed
 
 
 class Forget(Message, frozen=True):

@@ -12,7 +12,7 @@ from common.tasks import Background
 from engine.runner.checksums import join
 from engine.worker.followers import Followers
 from engine.worker.mover import Mover
-from engine.worker.rank_messages import Carried, Distrust, Forget, GroupPages, Notice, RankRead
+from engine.worker.rank_messages import Carried, Distrust, Forget, Notice, RankRead, RegionPages
 from kvtransfer.protocol import ToReceiver, ToSource
 from kvtransfer.pulls import Corrupted, Read
 
@@ -52,12 +52,12 @@ class SourceLinks:
 
     async def read(self, read: Read) -> tuple[list[Carried], Checksums | str, Checksums]:
         """Returns once the read has ended on every rank, with what `Core.read_ended` takes."""
-        source, groups = self._sources[read.source], [GroupPages(read.remote, read.local)]
+        source, regions = self._sources[read.source], [RegionPages(read.remote, read.local)]
         if read.extras:
-            groups.append(
-                GroupPages(*(list(compress(each, read.extras)) for each in (read.remote, read.local)))
+            regions.append(
+                RegionPages(*(list(compress(each, read.extras)) for each in (read.remote, read.local)))
             )
-        order = RankRead(read.id, source.endpoints, source.pages, groups)
+        order = RankRead(read.id, source.endpoints, source.pages, regions)
         following = asyncio.create_task(self._followers.read(order))
         ours, theirs = await self._mover.read(order), await following
         reads = [each for rank in (ours, *theirs) for each in rank.reads]
@@ -68,8 +68,8 @@ class SourceLinks:
             self.paths[read.source] = path
             log.info("KV from %s comes over %s", read.source, path)
         own, *drafts = (
-            join([rank.checksums[group] for rank in (ours, *theirs)], self._mover.groups[group].kv_heads)
-            for group in range(len(groups))
+            join([rank.checksums[region] for rank in (ours, *theirs)], self._mover.layouts[region].kv_heads)
+            for region in range(len(regions))
         )
         return reads, own, drafts[0] if drafts else []
 

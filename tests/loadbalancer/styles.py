@@ -49,6 +49,7 @@ OWN = {
     ),
     "a list with ids": template(OBJECT[:-1] + ', "id": "{{ c.id }}"}', ("[CALLS][", "]"), ", "),
     "arguments first": template('<use>{"with": {{ f.arguments | tojson }}, "tool": "{{ f.name }}"}</use>'),
+    "arguments as a string": template("<use>" + OBJECT.replace("tojson", "tojson | tojson") + "</use>"),
     "names as keys": template('{"{{ f.name }}": {{ f.arguments | tojson }}}', ("<use>[", "]</use>"), ", "),
     "a name and an object": template("[CALL]{{ f.name }}[WITH]{{ f.arguments | tojson }}"),
     "a name and a dict": template("<use {{ f.name }}>{{ f.arguments }}</use>"),

@@ -33,6 +33,13 @@ CONTENT, REASONING = "Zqcontent", "Zqreasoning"
 NAMES, KEYS, VALUES = ("zqnamea", "zqnameb"), ("zqkeya", "zqkeyb"), ("zqvaluea", "zqvalueb")
 IDS, NUMBERS = ("zqidaaaaa", "zqidbbbbb"), (73519, 82467)
 CALLS: list[Call] = [(name, {key: value}) for name, key, value in zip(NAMES, KEYS, VALUES, strict=True)]
+# Null is left out, since many templates write it just as they would some string.
+TRIAL: Json = {
+    "zqtext": "if a<b && c: say(\"it's 100%\")\n\tC:\\new",
+    "zqdigits": "7",
+    "zqflag": False,
+    "zqrows": [1.5, "b c", {"zqinner": [True]}],
+}
 MAX_TEXT = 200  # characters between two probes
 _COUNTER = re.compile(r"(?<![0-9A-Za-z])[012](?![0-9A-Za-z])")
 _THOUGHT_CLOSER = re.compile(r"</[\w:|]*(?:think|thought|reason)[\w:|]*>|\[/(?:THINK|THOUGHT)\w*\]")
@@ -44,7 +51,7 @@ class _Unlike(Exception):
 
 def learn(write: Write, generation_prompt: str, source: str) -> Format:
     """`write` and `generation_prompt` give what follows the question."""
-    write = _name_first(write)
+    as_it_is, write = write, _name_first(_unquoted(write))
     plain_head, _, plain_tail = (write([], CONTENT, None) or "").partition(CONTENT)
     thought = _thought(write, generation_prompt) or mentioned_thought(source)
 
@@ -66,8 +73,10 @@ def learn(write: Write, generation_prompt: str, source: str) -> Format:
         calls = _calls(write, plain_tail)
     except _Unlike:
         return form
-    spellings = _spellings(write, replace(calls, opener=own(calls.opener, plain_head)), form)
-    return replace(form, calls=tuple(each for each in spellings if _reads_back(each)))
+    opener = own(calls.opener, plain_head)
+    spellings = tuple(filter(_reads_back, _spellings(write, replace(calls, opener=opener), form)))
+    trial = (as_it_is([(NAMES[0], TRIAL)], None, None) or "")[len(calls.opener) - len(opener) :]
+    return replace(form, calls=spellings) if _reads_trial(spellings, trial) else form
 
 
 def _split(text: str | None, *probes: object) -> list[str]:
@@ -149,6 +158,12 @@ def _name_first(write: Write) -> Write:
     return lambda *turn: (text := write(*turn)) and pattern.sub(r"\3\2\1", text)
 
 
+def _unquoted(write: Write) -> Write:
+    """A template may write the arguments as a string of JSON. The parser takes that too."""
+    pattern = re.compile(r'"(\{\s*\\"[^{}]*\})"')
+    return lambda *turn: (text := write(*turn)) and pattern.sub(lambda it: it[1].replace('\\"', '"'), text)
+
+
 def _holed(text: str) -> str:
     for probes, hole in ((IDS, ID), (NAMES, NAME), (KEYS, KEY)):
         text = re.sub("|".join(probes), hole, text)
@@ -227,3 +242,14 @@ def _reads_back(calls: Calls) -> bool:
     parser = Parser(Format((calls,)), Start(), Expected(dict.fromkeys(NAMES)))
     found = whole(parser.push(calls.written(made), last=True))
     return found == ("", "", [(name, json.dumps(arguments)) for name, arguments in made])
+
+
+def _reads_trial(spellings: tuple[Calls, ...], text: str) -> bool:
+    """The probes are plain words. A template may escape, indent or nest other values in a way of its own."""
+    schema = {"properties": {key: {"type": type(value).__name__} for key, value in TRIAL.items()}}
+    parser = Parser(Format(spellings), Start(), Expected({NAMES[0]: schema}))
+    calls = whole(parser.push(text, last=True)).calls
+    try:
+        return [(name, json.loads(arguments)) for name, arguments in calls] == [(NAMES[0], TRIAL)]
+    except ValueError:
+        return False

@@ -134,7 +134,8 @@ class Messages(BlockDialect[MessagesRequest]):
 
     def _written(self, block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
         if block.kind == "call":
-            return ToolUseBlock(f"toolu_{block.key}", block.name, block.arguments())
+            cut = self.finish == "length" and not block.whole
+            return ToolUseBlock(f"toolu_{block.key}", block.name, block.arguments(cut=cut))
         if block.kind == "content":
             return TextBlock(block.text)
         return ThinkingBlock("" if self._hides_thinking else block.text, self._signature(block))

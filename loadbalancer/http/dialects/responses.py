@@ -213,7 +213,7 @@ class Responses(BlockDialect[ResponsesRequest]):
         if not callee.custom:
             return OutputFunctionCall(*head, block.text)
         # If the model has written something else, the tool gets that, and can say what is wrong with it.
-        text = block.arguments().get(FREE_TEXT)
+        text = block.arguments(cut=not block.whole).get(FREE_TEXT)
         return OutputCustomCall(*head, text if isinstance(text, str) else block.text if block.whole else "")
 
     def _unanswered(self, served: Served) -> ResponseReply:

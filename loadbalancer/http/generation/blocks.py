@@ -36,10 +36,10 @@ class Block:
         """Of a call, its arguments."""
         return self._text.getvalue()
 
-    def arguments(self) -> Json:
-        """Of a call that was cut short, those that are complete."""
+    def arguments(self, *, cut: bool) -> Json:
+        """Of a call that was `cut` short, those that are complete. None of one that the model botched."""
         try:
-            found = from_json(self.text, allow_partial=True, allow_inf_nan=False)
+            found = from_json(self.text, allow_partial=cut, allow_inf_nan=False)
         except ValueError:
             return {}
         return found if isinstance(found, dict) else {}

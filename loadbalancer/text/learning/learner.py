@@ -35,7 +35,7 @@ IDS, NUMBERS = ("zqidaaaaa", "zqidbbbbb"), (73519, 82467)
 CALLS: list[Call] = [(name, {key: value}) for name, key, value in zip(NAMES, KEYS, VALUES, strict=True)]
 # Null is left out, since many templates write it just as they would some string.
 TRIAL: Json = {
-    "zqtext": "if a<b && c: say(\"it's 100%\")\n\tC:\\new",
+    "zqtext": 'if a<b && c: say("it\'s 100%")\n\tC:\\new',
     "zqdigits": "7",
     "zqflag": False,
     "zqrows": [1.5, "b c", {"zqinner": [True]}],

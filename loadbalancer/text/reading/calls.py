@@ -16,7 +16,7 @@ Kind = Literal["reasoning", "content", "call", "arguments", "end"]
 Beside = Literal["text", "json"]  # what an answer may be, other than calls
 Head = tuple[Patterns, Match]
 
-ARGUMENT_KEYS = ("arguments", "parameters")
+ARGUMENT_KEYS, OTHER_KEYS = ("arguments", "parameters"), ("type", "id")
 _MEMBER = regex.compile(r"""\s*+,?\s*+["'](\w+)["']\s*+:""")
 _QUOTED_NAME = regex.compile(rf"""["']{A_NAME}["']""")
 _OBJECT_END = regex.compile(r"\s*+,?\s*+\}")
@@ -122,7 +122,7 @@ class CallReader:
         reader, keys = self._reader, (envelope.arguments, *ARGUMENT_KEYS)
         reader.mark()
         reader.pass_over(head)
-        name, begun, whole = "", False, True
+        name, begun, whole, has_strays = "", False, True, False
         early: list[str] | None = None  # arguments that come before the name
 
         def begin(has_arguments: bool) -> bool:
@@ -146,18 +146,19 @@ class CallReader:
                 early = []
                 begun = begun or begin(bool((yield from reader.next_of("{"))))
                 whole = yield from self._object(self._give_arguments if begun else early.append)
-            elif patterns.bare and not begun and member[1] not in ("type", "id"):
+            elif patterns.bare and not begun and member[1] not in OTHER_KEYS:
                 break
             else:
+                has_strays |= member[1] not in OTHER_KEYS
                 whole = yield from literal(reader, discard)
         if not begun:
             self._out("content", held + reader.unmark())
             return False
         if end := (yield from reader.peek(_OBJECT_END)):
             reader.pass_over(end)
-            self._give_arguments("{}" if early is None else "")
-        elif early is None:
-            whole = False
+        if early is None:  # clients take no text for no arguments, so lost ones are left open
+            self._give_arguments("{}" if end and not has_strays else "{")
+            whole = whole and bool(end)
         if not whole and (cut := (yield from reader.peek(_MEMBER, or_cut=True))) and cut.partial:
             reader.pass_over(cut)
         yield from self._end(whole)
@@ -169,5 +170,6 @@ class CallReader:
             return (yield from literal(self._reader, give))
         pieces: list[str] = []
         if whole := (yield from literal(self._reader, pieces.append)):
-            give((json.loads("".join(pieces)) or "{}") if pieces[0] == '"' else "{}")
+            text = "".join(pieces)
+            give("{}" if text in ('""', "null", "[]") else json.loads(text) if text[0] == '"' else text)
         return whole

@@ -40,6 +40,9 @@ class PairReader:
                 if reader.ended and (yield from reader.peek(patterns.next_pair, or_cut=True)):
                     yield from reader.until((), discard)
                     return False
+                if not (end := (yield from reader.peek(patterns.loose_end))):
+                    return False
+                reader.pass_over(end)
                 break
             reader.pass_over(pair)
             self._give(f'{", " * bool(self._seen)}"{escaped(pair["key"])}": ')

@@ -60,6 +60,11 @@ class Patterns:
             )
             self.last = pattern_of(pairs.last)
             self.no_more = regex.compile(spaced(pairs.last) + f"(?:{self._call_ends()})")
+            # A model may write a separator after the last value, or leave out an inner closing tag.
+            ends = "|".join([self._call_ends(), *map(spaced, MARKER.findall(closer))])
+            self.loose_end = regex.compile(
+                f"(?:{spaced(pairs.next)})?(?P<end>)(?:{spaced(pairs.last)})?(?:{ends})"
+            )
 
     def _arguments_start(self) -> str:
         pairs = self.calls.pairs

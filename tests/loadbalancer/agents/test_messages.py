@@ -64,6 +64,12 @@ def test_a_reply_sent_back_gives_the_prompt_that_the_model_wrote(model, more):
     assert model.prompt(ROUTE, ASKED | {"messages": messages}).startswith(expected)
 
 
+@pytest.mark.parametrize("rest", ['"a"", "n": 1}}</tool_call>', '", "n": "1'])
+def test_a_call_that_the_model_botches_is_not_taken_for_its_start(model, rest):
+    reply = model.reply(ROUTE, ASKED, '<tool_call>{"name": "Bash", "arguments": {"cmd": "rm ' + rest)
+    assert (reply["content"][0]["input"], reply["stop_reason"]) == ({}, "tool_use")
+
+
 def test_a_stop_sequence_is_named(model):
     reply = model.reply(ROUTE, ASKED | {"stop_sequences": ["x", "ll lo"]}, SAID)
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", "ll lo")

@@ -78,6 +78,11 @@ def test_each_way_to_go_on_gives_the_prompt_that_the_model_wrote(model):
         assert model.prompt(ROUTE, ASKED | {"input": items}) == followed
 
 
+def test_a_custom_call_that_the_model_botches_is_not_taken_for_its_start(model):
+    said = call("apply_patch", input='print("a")').replace("\\", "")
+    assert model.reply(ROUTE, ASKED, said)["output"][0]["input"] == '{"input": "print("'
+
+
 def test_a_stream_that_fails_keeps_what_was_said(model):
     dialect, _ = model.begin(ROUTE, ASKED | {"stream": True})
     events = valid_events(ROUTE, b"".join(dialect.failure(ApiError(429, "full"))).decode())

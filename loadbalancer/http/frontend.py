@@ -2,17 +2,22 @@
 
 import asyncio
 import time
+from functools import partial
 
-from fastapi import Request
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
 
 from common.settings import BalancerSettings
 from loadbalancer.budget import Budget
 from loadbalancer.cluster import Cluster
+from loadbalancer.errors import ApiError
 from loadbalancer.http.gate import Gate
 from loadbalancer.http.generation.answers import Served
 from loadbalancer.http.generation.options import B, parse
+from loadbalancer.http.outbox import Outbox
 from loadbalancer.http.store import ResponseStore
 from loadbalancer.http.telemetry import Telemetry
+from loadbalancer.http.visit import Visit
 from loadbalancer.text.template import Style
 
 
@@ -41,3 +46,25 @@ class Frontend:
 
         with self.gate.admit(http, operator=True) as visit:
             return await visit.serve(parsed)
+
+
+class Attended(Response):
+    """A reply that needs no worker, but whose memory counts until its client has read it."""
+
+    queues = True
+
+    def __init__(self, frontend: Frontend, http: Request) -> None:
+        super().__init__()
+        self._frontend, self._http = frontend, http
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outbox = Outbox(scope, send, [])
+        try:
+            with self._frontend.gate.admit(self._http, operator=not self.queues) as visit:
+                await visit.serve(partial(self._answer, visit, outbox))
+        except ApiError:
+            if not outbox.begun:
+                raise
+
+    async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        raise NotImplementedError

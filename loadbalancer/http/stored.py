@@ -6,8 +6,12 @@ from fastapi import Request, Response
 from msgspec import Struct
 
 from loadbalancer.errors import unsupported
-from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.frontend import Attended, Frontend
+from loadbalancer.http.generation.written import Parts
+from loadbalancer.http.memory import Stage
+from loadbalancer.http.outbox import BATCH_BYTES, Outbox
 from loadbalancer.http.store import not_stored
+from loadbalancer.http.visit import Visit
 
 
 class Deleted(Struct):
@@ -19,9 +23,26 @@ class Deleted(Struct):
 async def fetch(frontend: Frontend, http: Request) -> Response:
     if http.query_params.get("stream", "false") != "false":
         raise unsupported("stream")
-    if (record := await frontend.store.get(name := http.path_params["name"])) is None:
-        raise not_stored(name, 404, code="response_not_found")
-    return Response(bytes(record.response), media_type="application/json")
+    return _Fetched(frontend, http)
+
+
+class _Fetched(Attended):
+    """It may be megabytes, which a client that does not read would hold."""
+
+    queues = False
+
+    async def _answer(self, visit: Visit, outbox: Outbox) -> None:
+        visit.enter(Stage.WAITING)
+        parts = await self._parts()
+        visit.reserve("reply", sum(map(len, parts)))
+        visit.enter(Stage.RUNNING)
+        await outbox.whole(parts)
+
+    async def _parts(self) -> Parts:
+        if (record := await self._frontend.store.get(name := self._http.path_params["name"])) is None:
+            raise not_stored(name, 404, code="response_not_found")
+        body = memoryview(record.response)
+        return [bytes(body[at : at + BATCH_BYTES]) for at in range(0, len(body), BATCH_BYTES)]
 
 
 async def delete(frontend: Frontend, http: Request) -> Deleted:

@@ -5,12 +5,11 @@ from functools import partial
 from fastapi import Request, Response
 from msgspec import Struct
 from pydantic import Field, StrictInt
-from starlette.types import Receive, Scope, Send
 
 from loadbalancer.errors import ApiError
 from loadbalancer.http.dialects.anthropic_request import CountRequest
 from loadbalancer.http.dialects.messages import Conversation
-from loadbalancer.http.frontend import Frontend
+from loadbalancer.http.frontend import Attended, Frontend
 from loadbalancer.http.generation.answers import Served
 from loadbalancer.http.generation.options import Body, parse
 from loadbalancer.http.generation.written import Written
@@ -92,21 +91,12 @@ async def detokenize(frontend: Frontend, http: Request) -> Response:
     return Errand(frontend, http, DetokenizeRequest)
 
 
-class Errand(Response):
-    """It needs no worker, but queues and spends as a generation does."""
+class Errand(Attended):
+    """It queues and spends as a generation does."""
 
     def __init__(self, frontend: Frontend, http: Request, schema: type[ErrandRequest]) -> None:
-        super().__init__()
-        self._frontend, self._http, self._schema = frontend, http, schema
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outbox = Outbox(scope, send, [])
-        try:
-            with self._frontend.gate.admit(self._http) as visit:
-                await visit.serve(partial(self._answer, visit, outbox))
-        except ApiError:
-            if not outbox.begun:
-                raise
+        super().__init__(frontend, http)
+        self._schema = schema
 
     async def _answer(self, visit: Visit, outbox: Outbox) -> None:
         async with visit.parsed(lambda body: parse(self._schema, body)) as request:

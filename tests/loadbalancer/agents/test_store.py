@@ -13,6 +13,7 @@ from common.settings import BalancerSettings
 from loadbalancer.errors import ApiError
 from loadbalancer.http import store as module
 from loadbalancer.http.store import Record, ResponseStore
+from tests.support.processes import Server
 from tests.support.redis_server import PASSWORD, RedisServer
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -111,6 +112,19 @@ def test_a_frozen_full_or_restarted_server_holds_nobody_up(server, monkeypatch):
 
     with redis.Redis.from_url(server.url) as client:
         asyncio.run(run(client))
+
+
+def test_fetching_a_response_counts_towards_the_request_memory(server):
+    async def fill():
+        store = store_at(server.url)
+        for name, size in (("small", 600 << 10), ("large", 5 << 20)):
+            await store.put(name, Record(record(size).items, Raw(b"[]")))
+
+    asyncio.run(fill())
+    with Server("lb", "--response-store", server.url, "--request-memory", 4) as balancer:
+        balancer.ready("/health")
+        assert balancer.http.get("/v1/responses/small").json() == ["a" * (600 << 10)]
+        assert balancer.http.get("/v1/responses/large").status_code == 429
 
 
 def test_a_wrong_password_is_named_and_not_shown(server, caplog):

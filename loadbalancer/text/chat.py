@@ -13,7 +13,6 @@ class Tool(NamedTuple):
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
-    free_text: bool = False
 
     @classmethod
     def custom(
@@ -27,7 +26,7 @@ class Tool(NamedTuple):
         rule = f" It must match this {syntax} grammar:\n{definition}" if definition else ""
         text = {"type": "string", "description": f"The tool's whole input, as plain text.{rule}"}
         schema = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
-        return cls(name, description, schema, free_text=True)
+        return cls(name, description, schema)
 
     def listed(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}

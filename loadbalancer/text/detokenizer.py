@@ -82,9 +82,9 @@ class StopStrings:
         return text
 
 
-def partial_start(text: str, stop: str, least: int = 0) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts."""
-    at = max(least, len(text) - len(stop) + 1)
+    at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):
             return at

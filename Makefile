@@ -19,7 +19,7 @@ BENCHMARKS := $(addprefix bench-,kernels quality idle relay parsing routing plan
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench bench-gpu run install test test-combinations test-gpu test-fake-cuda test-rdma test-clients simulate lint docs $(BENCHMARKS)
-.PHONY: bench-int4 bench-speculation test-speculators wheelhouse unpack-wheels
+.PHONY: bench-fallback bench-int4 bench-speculation test-speculators wheelhouse unpack-wheels
 
 run: install
 	exec $(BIN)/kvbaton up $(ARGS)
@@ -78,6 +78,9 @@ docs: install
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-fallback: install
+	$(BIN)/python -m benchmarks.fallback $(ARGS)
 
 bench-int4: install
 	$(BIN)/python -m benchmarks.peers.four_bits $(ARGS)

@@ -4,10 +4,10 @@ import argparse
 import os
 import statistics
 
-from kernels import CASES, PAGE_SIZE, PAGES, milliseconds, spans
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.kernels import CASES, PAGE_SIZE, PAGES, milliseconds, spans
 from common.settings import DEFAULT_MODEL, WorkerSettings
 from engine.runner.loading import load
 

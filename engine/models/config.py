@@ -127,6 +127,8 @@ class Attention(msgspec.Struct, frozen=True):
     """What a layer of transformers' module asks of the kernels, beside its window."""
 
     scale: float
+    cap: float
+    has_sinks: bool
 
 
 class Fallback(msgspec.Struct, frozen=True):

@@ -102,7 +102,7 @@ def _profile(settings: PlanSettings, given: Given) -> Profile:
     card = f"a GPU of {gpu.tflops:g} TFLOPS, {gpu.bandwidth:g} GB/s and {gpu.memory:g} GB"
     return profiles.estimate(
         settings.model,
-        profiles.model_sizes(settings.model, settings.revision, settings.quantization),
+        profiles.model_sizes(settings.model, settings.revision, settings.quantization, settings.tp),
         settings.gpu.upper() if settings.gpu and not figures else card,
         gpu,
         settings.tp,

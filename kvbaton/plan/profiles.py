@@ -17,7 +17,7 @@ from engine.cache.layout import KVLayout
 from engine.cache.sizing import DEFAULT_FRACTION
 from engine.models.checkpoint.footprint import declared_schemes, weight_bytes
 from engine.models.checkpoint.tensors import weight_shapes
-from engine.models.survey.choice import describe_model
+from engine.models.survey.choice import check_flags, describe_model
 from engine.parallel.shard import Shard
 from kvbaton.plan.flags import Gpu
 
@@ -62,7 +62,7 @@ def read_profile(path: Path) -> Profile:
     return profile
 
 
-def model_sizes(model: str, revision: str | None, quantization: str = "auto") -> Sizes:
+def model_sizes(model: str, revision: str | None, quantization: str = "auto", tp: int = 1) -> Sizes:
     config = describe_model(hub.download(model, revision, hub.CONFIG_FILES)).with_quantization(quantization)
     shapes = weight_shapes(config)
     held = weight_bytes(config, shapes, declared_schemes(config, shapes), ITEM_BYTES, Shard())
@@ -80,10 +80,8 @@ def model_sizes(model: str, revision: str | None, quantization: str = "auto") ->
         sum(counts.values()) * ITEM_BYTES - held,
     )
     if fallback := config.fallback:
-        if config.quantization:
-            raise UserError(
-                f"{model} runs through transformers, which cannot round it. Leave out --quantization."
-            )
+        flags = {"tp": tp, "quantization": quantization, "max_model_len": sizes.context}
+        check_flags(msgspec.convert(flags, WorkerSettings), config)
         return sizes._replace(parameters=fallback.parameters, unchosen=fallback.unchosen)
     return sizes
 

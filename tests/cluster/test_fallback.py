@@ -10,7 +10,7 @@ import pytest
 from common import hub
 from tests.support.fallback import ARCHITECTURES, save_small
 from tests.support.forked import run_forked, split_cluster
-from tests.support.models import assert_greedy
+from tests.support.models import PAGE_BYTES, assert_greedy
 from tests.support.processes import at_once, token_of
 
 FLAGS = "--dtype", "float32", "--chunked-prefill-size", 32, "--kv-cache-tokens", 1024
@@ -73,3 +73,13 @@ def test_a_native_draft_model_speculates_for_it(tiny):
         decode = balancer.idle()[1]
         assert decode["model_impl"] == "transformers"
         assert decode["tokens_accepted"] == decode["tokens_drafted"] > 0
+
+
+def test_its_windows_free_their_pages(tmp_path):
+    layers = ["sliding_attention", "full_attention"]
+    model = save_small(tmp_path, "cohere2", sliding_window=24, layer_types=layers, logit_scale=0.5)
+    prompt = random.Random(0).choices(range(500), k=400)
+    with split_cluster("--model", model, *FLAGS) as (balancer, *_):
+        assert_greedy(model, prompt, balancer.tokens(prompt, 30))
+        # All 25 pages of one layer, and the last 2 of the other.
+        assert balancer.idle()[1]["kv_bytes_received"] == (25 + 2) * PAGE_BYTES // 2

@@ -66,7 +66,10 @@ class StandIn(_Loaded):
         attention = PagedAttention(config, self.kernels, batch, pool)
         heads = config.num_attention_heads + 2 * config.num_key_value_heads
         for place, layer in enumerate(self._layers):
-            attention.attend(self._random(rows, heads * config.head_dim), layer, place)
+            sinks = (
+                self._random(config.num_attention_heads) if self._fallback.layers[layer].has_sinks else None
+            )
+            attention.attend(self._random(rows, heads * config.head_dim), layer, place, sinks)
         return self._random(rows if wanted is None else len(wanted), config.hidden_size)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Kernels
+from engine.kernels.softmax import Softmax
 from engine.models.config import ModelConfig
-from engine.models.survey.plug import Unserved
+from engine.models.survey.plug import SINKS, Unserved
 
 
 class PagedAttention:
@@ -20,7 +21,7 @@ class PagedAttention:
         self._calls = 0
 
     def __call__(
-        self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any
+        self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any
     ) -> Tensor:
         """Each is [token][head][1][dim]. The survey has read the other arguments."""
         config, width, rows = self._config, value.shape[3], len(self._batch.tokens)
@@ -31,16 +32,18 @@ class PagedAttention:
         # The kernels take addresses, and would not notice.
         if qkv.shape != (rows, heads, 1, config.head_dim) or self._calls == config.num_hidden_layers:
             raise Unserved("its use of attention changes from one step to another")
-        out = self.attend(qkv.flatten(1).contiguous(), self._calls, self._calls)
+        out = self.attend(qkv.flatten(1).contiguous(), self._calls, self._calls, options.get(SINKS))
         self._calls += 1
         return out.view(rows, 1, -1, config.head_dim)[..., :width].to(query.dtype).contiguous()
 
-    def attend(self, qkv: Tensor, layer: int, place: int) -> Tensor:
-        config = self._config
-        assert config.fallback
-        scale, window = config.fallback.layers[layer].scale, config.windows[layer]
-        # The module has applied its own positions.
-        return self._kernels.attention(qkv, None, self._pool, *self._batch.for_layer(place), scale, window)
+    def attend(self, qkv: Tensor, layer: int, place: int, sinks: Tensor | None) -> Tensor:
+        """With no rotation, since the module has applied its own positions."""
+        assert self._config.fallback
+        asked, window = self._config.fallback.layers[layer], self._config.windows[layer]
+        softmax = Softmax(cap=asked.cap, sinks=None if sinks is None else sinks.float().contiguous())
+        return self._kernels.attention(
+            qkv, None, self._pool, *self._batch.for_layer(place), asked.scale, window, softmax
+        )
 
     def finish(self) -> None:
         if self._calls != self._config.num_hidden_layers:

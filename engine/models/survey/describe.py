@@ -21,7 +21,7 @@ def describe(raw: Json, hf_quant_config: Json) -> ModelConfig:
     with refusing("building it"):
         model_class, config = class_and_config(raw)
         text = config.get_text_config(decoder=True)
-        _refuse_by_config(config, text, hf_quant_config)
+        _refuse_by_config(config, text)
         with torch.device("meta"):
             module = model_class._from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
         if not any(
@@ -45,6 +45,9 @@ def describe(raw: Json, hf_quant_config: Json) -> ModelConfig:
             f"its layers have unlike query heads, KV heads and head sizes: {heads, kv_heads, width} "
             f"and {others[0]}"
         )
+    # Last, so that nobody fetches the unquantized weights of a model that is refused anyway.
+    if hf_quant_config or any(getattr(each, "quantization_config", None) for each in (config, text)):
+        raise Unserved("its weights are quantized")
     source = [transformers.__version__, arithmetic_of(raw)]
     fallback = Fallback(
         architecture=model_class.__name__,
@@ -72,10 +75,8 @@ def describe(raw: Json, hf_quant_config: Json) -> ModelConfig:
     return msgspec.structs.replace(msgspec.convert(sizes, ModelConfig), fallback=fallback)
 
 
-def _refuse_by_config(config: Any, text: Any, hf_quant_config: Json) -> None:
+def _refuse_by_config(config: Any, text: Any) -> None:
     """For a clearer reason, before the download. The check with weights does not rely on these."""
-    if hf_quant_config or any(getattr(each, "quantization_config", None) for each in (config, text)):
-        raise Unserved("its weights are quantized")
     if getattr(config, "transformers_weights", None):
         raise Unserved("transformers_weights names other files for its weights")
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - set(LAYER_TYPES)):

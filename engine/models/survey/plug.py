@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from engine.models.families import Json
 
 NAME = "kvbaton"
+SINKS = "s_aux"  # their keyword in a call of attention
 MOST_PARTS = 4096  # layers or experts. transformers makes an object for each
 # None of these shapes the logits, and by some a file could have transformers fetch code.
 IGNORED = re.compile(

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
 from engine.models.config import Attention
-from engine.models.survey.plug import OWN_MASK, Mask, Unserved, attending, inputs, matrix_of, plug_in
+from engine.models.survey.plug import OWN_MASK, SINKS, Mask, Unserved, attending, inputs, matrix_of, plug_in
 
 SEQUENCES, LENGTH = 2, 37  # no other size of a model is likely to be this
 # Keywords that reach attention, and change nothing in it.
@@ -92,6 +92,9 @@ def _call(
         raise Unserved(f"our kernels cannot attend with {heads} query heads, {shapes}")
     options = {name: each for name, each in options.items() if each is not None and each is not False}
     scale, told = options.pop("scaling", width**-0.5), options.pop("sliding_window", 0)
+    cap, sinks = options.pop("softcap", 0.0), options.pop(SINKS, None)
+    if cap < 0 or (sinks is not None and sinks.shape != (heads,)):
+        raise Unserved("its attention has a negative soft cap, or not one sink for each head")
     options.pop("is_causal", None)  # the mask says so too
     for name, given in options.items():
         if name not in HARMLESS and not (name == "dropout" and given == 0):
@@ -102,7 +105,7 @@ def _call(
     window = mask.window if mask.window < context else 0
     if 0 < told < context and told != window:
         raise Unserved(f"its attention is told of a window of {told}, which its mask does not have")
-    return Call((heads, kv_heads, width), window, Attention(float(scale)))
+    return Call((heads, kv_heads, width), window, Attention(float(scale), float(cap), sinks is not None))
 
 
 def _check_mask(mask: Mask, context: int) -> None:

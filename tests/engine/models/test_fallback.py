@@ -4,16 +4,21 @@ import json
 import random
 import subprocess
 import sys
+from functools import partialmethod
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from transformers.models.olmo import modeling_olmo
 
 from common.errors import UserError
 from common.settings import WorkerSettings
+from engine.cache.layout import KVLayout
 from engine.models.checkpoint.download import download_config
 from engine.models.survey.choice import describe_model
 from engine.runner.loading import load
+from engine.runner.pools import allocate_pool
+from engine.runner.runner import Runner
 from kvbaton.cli import doctor
 from kvbaton.plan.profiles import model_sizes
 from tests.support.fallback import save_small, small_config
@@ -21,6 +26,7 @@ from tests.support.models import edit_config, edited_tensors, in_chunks, oracle,
 
 TOKENS = random.Random(0).choices(range(500), k=70)
 WINDOWED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 16}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 1}
 LATENT = {
     "kv_lora_rank": 16,
@@ -54,6 +60,8 @@ def olmo(tmp_path):
     ("kind", "changes", "flags"),
     [
         ("cohere2", WINDOWED | {"logit_scale": 0.5}, {}),
+        ("vaultgemma", WINDOWED | CAPS | {"head_dim": 16}, {}),
+        ("granite_swa", WINDOWED, {}),  # it has sinks
         ("granite", {}, {"kernels": "torch"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}),
         ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2}, {}),
@@ -68,10 +76,12 @@ def olmo(tmp_path):
     ],
 )
 def test_chunks_and_batches_give_transformers_logits(tmp_path, kind, changes, flags):
-    runner = runner_of(save_small(tmp_path, kind, **changes), **flags)
-    assert runner.model.config.fallback
-    runner.pool.fill_(float("nan"))
-    expected = oracle_logits(tmp_path, TOKENS)
+    model = runner_of(save_small(tmp_path, kind, **changes), **flags).model
+    assert model.config.fallback
+    pool = allocate_pool(KVLayout.of(model.config, 16, 4), 32, torch.float32, model.device)
+    runner = Runner(model, pool.fill_(float("nan")))  # with all layers in one cache group
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")  # which has caps
+    expected = plain(torch.tensor([TOKENS])).logits[0].detach()
     torch.testing.assert_close(
         in_chunks(runner, TOKENS, [20, 21, 60]), expected[[19, 20, 59]], atol=3e-4, rtol=0
     )
@@ -84,6 +94,12 @@ def test_bfloat16_is_checked_in_float32_and_served_in_bfloat16(olmo):
     ours, expected = in_chunks(runner, TOKENS, [30, 70]), oracle_logits(olmo, TOKENS)[[29, 69]]
     assert runner.pool.dtype == torch.bfloat16
     assert 0 < (ours - expected).norm() / expected.norm() < 0.1
+
+
+def test_a_config_saved_on_windows_loads(olmo):
+    expected, path = oracle_logits(olmo, TOKENS, 1), olmo / "config.json"
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    torch.testing.assert_close(in_chunks(runner_of(olmo), TOKENS, [70]), expected, atol=3e-4, rtol=0)
 
 
 def test_dummy_weights_are_the_same_in_every_worker(tmp_path):
@@ -116,6 +132,13 @@ def test_a_config_is_refused_by_name(tmp_path, kind, changes, reason):
     edit_config(config_only(tmp_path, kind, **(changes if own else {})), **({} if own else changes))
     with pytest.raises(UserError, match=f"cannot be served through transformers: .*({reason})"):
         describe_model(tmp_path, "transformers")
+
+
+def test_an_argument_that_the_kernels_lack_is_refused(olmo, monkeypatch):
+    forward = modeling_olmo.OlmoAttention.forward
+    monkeypatch.setattr(modeling_olmo.OlmoAttention, "forward", partialmethod(forward, temperature=2.0))
+    with pytest.raises(UserError, match="its attention takes temperature"):
+        describe_model(olmo)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +221,8 @@ def test_plan_and_doctor_need_only_the_config(tmp_path):
     sizes = model_sizes(str(folder), None)
     assert (sizes.parameters, sizes.kv_bytes_per_token) == (parameters, 2 * 2 * 2 * 16 * 2)
     assert sizes.unchosen == 2 * 3 * 3 * 96 * 200  # in 2 layers, 3 experts of 3 matrices
+    with pytest.raises(UserError, match="--tp is not supported"):
+        model_sizes(str(folder), None, tp=2)
     findings = list(doctor.kernels({"model": str(folder), "device": "cpu", "threads": 1}))
     assert findings[0].fact == "OlmoeForCausalLM runs through transformers"
     assert not any(each.serious for each in findings)

@@ -126,7 +126,9 @@ class Arguments:
         strings, others = [], []
         plain = ANY_STRING if is_free else plain_strings(schema, root)
         if pairs.text and plain:
-            strings = [self._string(plain, (assign + pairs.text[0], pairs.text[1].replace(KEY, key)))]
+            wrap, guard = (assign + pairs.text[0], pairs.text[1].replace(KEY, key)), pairs.guard
+            strings = [self._string(plain, wrap, guard[0] if guard else "")]
+            strings += [self._string(plain, (wrap[0] + guard[0], guard[1] + wrap[1]))] if guard else []
             others = [self._anything(pairs)] if is_free and not pairs.untyped else [null] * plain.nullable
         elif isinstance(schema, dict) and schema.keys() - NOTES == {"type"} and schema["type"] == "boolean":
             others = [true, false]
@@ -162,7 +164,7 @@ class Arguments:
             return f'"[" ({item} ({self._rules.text(pairs.next)} {item})*)? "]"'
         return None
 
-    def _string(self, plain: Plain, wrap: Wrap) -> str:
+    def _string(self, plain: Plain, wrap: Wrap, barred_start: str = "") -> str:
         """It cannot hold its own closer."""
         rules, closer = self._rules, wrap[1].strip().partition(KEY)[0]
         if plain.choices is not None:
@@ -172,6 +174,7 @@ class Arguments:
         else:
             lengths = f"{{{plain.shortest},{'' if plain.longest is None else plain.longest}}}"
             body = f"/(?s:.{lengths})/ & ~(ANY {literal(closer)} ANY)"
+            body += f" & ~({literal(barred_start)} ANY)" if barred_start else ""
         return f"{rules.text(wrap[0])} {rules.after(rules.terminal(body), wrap[1])}"
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-ID, INDEX, NAME, KEY = HOLES = "«id»", "«index»", "«name»", "«key»"
+ID, INDEX, NAME, KEY, TYPE = HOLES = "«id»", "«index»", "«name»", "«key»", "«type»"
+_TYPES = {bool: "boolean", list: "array", dict: "object", type(None): "null"}
 MARKER = re.compile(r"<[^<>\s«]{1,64}>|\[/?[A-Z][A-Z_ ]{1,32}\]")
 _ATOM = re.compile(rf"«\w+»|{MARKER.pattern}|\w+|\s+|.")
 _NAME_MEMBER = re.compile(r"""\{[^{}]*["'](\w+)["']\s*:\s*["']$""")
@@ -53,6 +54,7 @@ class Pairs(Struct, frozen=True):
     other: Wrap = ("", "")  # around any other value
     nested: bool = False  # strings within lists and objects are wrapped as `text` too, and keys are bare
     words: tuple[str, str, str] = ("true", "false", "null")
+    guard: Wrap | None = None  # also around a string, if it has characters that the template deems unsafe
 
     @property
     def untyped(self) -> bool:
@@ -77,13 +79,14 @@ class Pairs(Struct, frozen=True):
     def _value(self, value: Any) -> str:
         if isinstance(value, str) and self.text:
             return value.join(self.text)
+        other = [each.replace(TYPE, _TYPES.get(type(value), "number")) for each in self.other]
         if isinstance(value, bool) or value is None:
-            return self.words[(True, False, None).index(value)].join(self.other)
+            return self.words[(True, False, None).index(value)].join(other)
         if self.nested and isinstance(value, list):
             return f"[{self.next.join(map(self._value, value))}]"
         if self.nested and isinstance(value, dict):
             return f"{{{self.next.join(f'{key}:{self._value(each)}' for key, each in value.items())}}}"
-        return json.dumps(value, ensure_ascii=False).join(self.other)
+        return json.dumps(value, ensure_ascii=False).join(other)
 
 
 class Envelope(NamedTuple):
@@ -158,7 +161,7 @@ class Format(Struct, frozen=True):
     def trigger(self, calls: Calls) -> str:
         """The shortest start of an opener that begins nothing else. Under a grammar, a call must follow."""
         lead, trigger = calls.lead.strip(), ""
-        others = (*self.answer_openers, *(self.thought or ()))
+        others = (*self.answer_openers, self.answer_closer, *(self.thought or ()))
         for atom in atoms(lead):
             trigger += atom
             is_shared = atom.isspace() or any(each.lstrip().startswith(trigger) for each in others)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from loadbalancer.text.formats import HOLES, INDEX, NAME, Calls, Format
+from loadbalancer.text.formats import HOLES, INDEX, NAME, TYPE, Calls, Format
 from loadbalancer.text.parser import Thinking
 from loadbalancer.text.reading.patterns import bare_start
 
@@ -22,8 +22,9 @@ COMMON = [
     r"NEWLINES: /\n{1,2}/",
     "ID: /[a-zA-Z0-9_]{1,32}/",
     "INDEX: /[0-9]{1,4}/",
+    "TYPE: /number|integer|boolean|array|object|null/",
 ]
-_TERMINALS = dict.fromkeys(HOLES, "ID") | {INDEX: "INDEX"}
+_TERMINALS = dict.fromkeys(HOLES, "ID") | {INDEX: "INDEX", TYPE: "TYPE"}
 _LEXEME = re.compile(r"«\w+»|\w+|\s+|.")
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
 

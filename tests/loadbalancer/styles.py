@@ -35,6 +35,10 @@ def pairs(pair, between=""):
 
 
 RAW = "{{ v if v is string else v | tojson }}"
+KIND = (
+    "{{ 'string' if v is string else 'object' if v is mapping else 'array' if v is iterable else 'number' }}"
+)
+GUARDED = "{{ '<![CDATA[' ~ v ~ ']]>' if v is string and ('<' in v or '&' in v or '\\n' in v) else v }}"
 BARE_KEYS = (
     "{% macro w(v) %}{% if v is string %}<q>{{ v }}<q>{% elif v is mapping %}{{ '{' }}"
     "{% for k, x in v.items() %}{{ k }}:{{ w(x) }}{{ ',' if not loop.last }}{% endfor %}}"
@@ -76,6 +80,14 @@ OWN = {
         + pairs('<value name="{{ k }}" text="{{ (v is string) | tojson }}">' + RAW + "</value>\n")
         + "</use>\n",
         ("\n\n<all>\n", "</all>"),
+    ),
+    "tags with each type": template(
+        "<|in|>use {{ f.name }};{{ loop.index }}<|is|>{{ f.name }}:"
+        + pairs("<|in|>value {{ k }};" + KIND + "<|is|>" + RAW + "<|out|>value<|is|>")
+        + "<|out|>use<|is|>"
+    ),
+    "tags with guards": template(
+        '<use name="{{ f.name }}">' + pairs('<v name="{{ k }}">' + GUARDED + "</v>") + "</use>"
     ),
     "python": template(
         "{{ f.name }}(" + pairs("{{ k }}={{ ([v] | string)[1:-1] }}", ", ") + ")", ("[", "]"), ", "

@@ -162,7 +162,7 @@ def test_calls_and_reasoning_are_read_back_however_they_are_cut(name):
         reasoning = chance.choice([None, "So, 想 <i>\n{so}."])
         text = writer.write(calls, content, reasoning, tools)
         is_open = writer.form.thought and re.match(
-            r"So, 想|\s*" + re.escape(writer.form.thought[1].strip()), text
+            r"\s*So, 想|\s*" + re.escape(writer.form.thought[1].strip()), text
         )
         thinking = "begun" if is_open else "maybe"
         found = read(writer.form, [text], tools, thinking)

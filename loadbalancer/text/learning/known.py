@@ -131,7 +131,12 @@ _HARMONY_ANSWERS = tuple(
 def hinted(hints: str) -> tuple[Calls, ...]:
     """For a template that writes no calls, by a marker that it mentions or that its tokenizer has."""
     signs = {"<|tool_call_start|>": "lfm2", "<|tool_call|>": "granite", "<tool_call>": "hermes"}
-    signs |= {"[TOOL_CALLS]": "mistral", _ALL[0]: "deepseek", "<|python_tag|>": "llama3"}
+    signs |= {
+        "[TOOL_CALLS]": "mistral",
+        _ALL[0]: "deepseek",
+        "<|tool_call_begin|>": "kimi_k2",
+        "<|python_tag|>": "llama3",
+    }
     return next((CALLS[name] for sign, name in signs.items() if sign in hints), ())
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from loadbalancer.text.formats import (
     KEY,
     MARKER,
     NAME,
+    TYPE,
     Calls,
     Format,
     Pairs,
@@ -66,7 +68,7 @@ def learn(write: Write, generation_prompt: str, source: str) -> Format:
     form = Format(
         thought=thought,
         answer_openers=(opener,) if 0 < len(opener) < MAX_TEXT else (),
-        answer_closer=plain_tail[: ends[0].end()] if len(ends) > 1 else "",
+        answer_closer=_answer_closer(plain_tail, generation_prompt),
         turn_closers=tuple(end[0] for end in ends),
     )
     try:
@@ -111,11 +113,25 @@ def _thought(write: Write, generation_prompt: str) -> Wrap | None:
     if not opener.strip() and generation_prompt.startswith(head):  # only the prompt may have it
         opener = generation_prompt[len(head) :].partition(closer.strip() or "\0")[0]
     if not 0 < len(opener.strip()) < MAX_TEXT:
-        opener = head[max((marker.start() for marker in MARKER.finditer(head)), default=0) :]
+        # The shortest end of the head that marks nothing else.
+        ends = [head[marker.start() :] for marker in MARKER.finditer(head)][::-1] or [head]
+        opener = next((each for each in ends if each.strip() not in closer), ends[0])
     if not (opener.strip() and 0 < len(closer.strip()) < MAX_TEXT):
         return None
-    # Thoughts, answers and calls may all start with one marker.
-    return opener, closer.removesuffix(atoms(opener.lstrip())[0]) or closer
+    # Thoughts, answers and calls may all start alike.
+    for start in reversed(list(accumulate(atoms(opener)))):
+        if start.strip() and closer.endswith(start) and closer != start:
+            return opener, closer.removesuffix(start)
+    return opener, closer
+
+
+def _answer_closer(tail: str, generation_prompt: str) -> str:
+    """What follows an answer before its turn ends. The question's turn ends so too."""
+    markers = list(MARKER.finditer(tail))
+    if len(markers) < 2:
+        return ""
+    end = max(markers, key=lambda marker: len(shared_start(tail[marker.start() :], generation_prompt)))
+    return tail[: max(markers[0].end(), end.start())].rstrip()
 
 
 def mentioned_thought(source: str) -> Wrap | None:
@@ -140,13 +156,12 @@ def _calls(write: Write, plain_tail: str) -> Calls:
     else:
         pairs = _pairs(write)
         text = write([(name, {}) for name in NAMES[: 1 + several]], None, None) or ""
-        middle = _pair_frame(write)[0]
+        middle = re.sub(r"«\w+»", r"\\w+", re.escape(_holed(_pair_frame(write)[0])))
         for name in NAMES:
-            text = text.replace(name + middle, f"{name}{middle}\0", 1)
-            text = text if f"{name}{middle}\0" in text else text.replace(name, f"{name}{middle}\0", 1)
+            text = re.sub(name + middle, lambda found: found[0] + "\0", text, count=1)
     pieces = _split(text, *(probe for name in NAMES[: 1 + several] for probe in (name, "\0")))
     closer = pieces[-1].removesuffix(shared_end(pieces[-1], plain_tail))
-    if end := MARKER.search(plain_tail):
+    if (end := MARKER.search(plain_tail)) and not (several and end[0] in pieces[2]):
         closer = closer.partition(end[0])[0]
     between = _holed(pieces[2]) if several else None
     return Calls(pieces[0], _holed(pieces[1]), between, _holed(closer).rstrip(), pairs)
@@ -200,12 +215,18 @@ def _pairs(write: Write) -> Pairs:
     assign = shared_start(text_before, before).rstrip()
     text: Wrap = text_before[len(assign) :], text_after
     other = before[len(assign) :], after
+    if text != other:  # the word that tells them apart may name each type
+        other = re.sub(r"\b(?:number|integer)\b", TYPE, other[0]), after
 
     def written(value: object) -> str:
         return _split(_one(write, {KEYS[0]: value}), KEYS[0] + assign)[1]
 
     awkward = "a\"b\\c\nd'e"
     is_raw = written(awkward).startswith(text[0] + awkward)
+    guard = None
+    if text == other and not is_raw and text[1] and awkward in written(awkward):
+        opened, closed = _split(written(awkward).removeprefix(text[0]), awkward, text[1])[:2]
+        guard, is_raw = (opened, closed), True
     if not (assign and (text[1] or not is_raw)):
         raise _Unlike
     nested = is_raw and text != other and written([awkward]).startswith(f"[{awkward.join(text)}]")
@@ -217,7 +238,15 @@ def _pairs(write: Write) -> Pairs:
         for found, value in ((true, True), (false, False), (null, None))
     )
     return Pairs(
-        first, assign, more, last, text if is_raw else None, other, nested, (words[0], words[1], words[2])
+        first,
+        assign,
+        more,
+        last,
+        text if is_raw else None,
+        other,
+        nested,
+        (words[0], words[1], words[2]),
+        guard,
     )
 
 

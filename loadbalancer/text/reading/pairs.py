@@ -61,9 +61,12 @@ class PairReader:
             yield from reader.run()
             if pairs.text and (yield from reader.skip(pairs.text[0].lstrip())):
                 return (yield from self._string(pairs.text, padded=True))
-            yield from reader.skip(pairs.other[0].lstrip())
+            if opener := (yield from reader.peek(pattern_of(pairs.other[0]))):
+                reader.pass_over(opener)
             return (yield from self._literal())
         padded = (yield from reader.skip(pairs.other[0])) == pairs.other[0]
+        if pairs.guard and (yield from reader.skip(pairs.guard[0])):
+            return (yield from self._string(("", pairs.guard[1] + pairs.other[1]), padded=True))
         types = types_of(schema, self._schema)
         if bound and schema and schema is not True and not plain_strings(schema, self._schema):
             return (yield from self._literal())

@@ -5,12 +5,12 @@ import re
 
 import regex
 
-from loadbalancer.text.formats import ID, INDEX, KEY, MARKER, NAME, Calls, Pairs, atoms, shared_start
+from loadbalancer.text.formats import ID, INDEX, KEY, MARKER, NAME, TYPE, Calls, Pairs, atoms, shared_start
 from loadbalancer.text.reading.reader import Pattern
 
 # It never ends within a word.
 A_NAME = r"(?P<name>(?:[\w-]++|[^\w\s<>\[\]{}-]){1,128}?)"
-_HOLES = {ID: r"[\w.:-]*?", INDEX: r"\d+", NAME: r"[^\s<>]+?", KEY: r"[^\n<>]+?"}
+_HOLES = {TYPE: r"\w+", ID: r"[\w.:-]*?", INDEX: r"\d+", NAME: r"[^\s<>]+?", KEY: r"[^\n<>]+?"}
 _GAP = r"[ \t\r\n]*"
 
 

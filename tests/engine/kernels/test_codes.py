@@ -8,7 +8,7 @@ from engine.kernels.matrix import FP8, Matrix
 from engine.kernels.triton import products
 from engine.models.checkpoint.seeded import random_codes
 from engine.models.quantization import INT4, INT8, MXFP4, NVFP4, Scheme
-from tests.engine.kernels.subjects import F32, GPU_CASES, INTERPRETED_16, NATIVE, ORACLE, TOLERANCE, only_on
+from tests.engine.kernels.subjects import F32, GPU_CASES, INTERPRETED_16, NATIVE, ORACLE, only_on
 from tests.engine.kernels.test_products import by_each_candidate
 
 SCHEMES = {
@@ -51,11 +51,22 @@ def test_linear(subject, name):
         weight = coded(subject, SCHEMES[name], *shape)
         x = subject.randn(rows, weight.shape.numel() // shape[-2])
         ours = subject.kernels.linear(x, subject.kernels.pack(weight), F32)
-        subject.check(
-            ours,
-            ORACLE.linear(x.float(), weight, F32),
-            TOLERANCE[F32] if x.is_cpu and not subject.interpreted else None,
-        )
+        # The C kernels keep 15 bits of a bfloat16 model's inputs.
+        close = x.is_cpu and not subject.interpreted and x.dtype != F32
+        subject.check(ours, ORACLE.linear(x.float(), weight, F32), 3e-4 if close else None)
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4"])
+def test_inputs_of_any_size(on_cpu, name):
+    weight, x = coded(on_cpu, SCHEMES[name], 40, 96), on_cpu.randn(6, 96)
+    x[0], x[1], x[2], x[3, 40], x[4, 7], x[5, 90] = 0, x[1] * 1e-20, x[2] * 1e15, 3e4, torch.nan, torch.inf
+    ours, expected = (
+        on_cpu.kernels.linear(x, on_cpu.kernels.pack(weight), F32),
+        ORACLE.linear(x.float(), weight, F32),
+    )
+    errors = (ours - expected).abs().amax(1)
+    assert (errors[:4] <= 3e-4 * expected[:4].abs().amax(1)).all()
+    assert not ours[4:].isfinite().any()
 
 
 @only_on(*GPU_CASES, INTERPRETED_16)

@@ -23,15 +23,17 @@ INLINE i64 panel_bytes(const Weight *w) {
     return is_coded(w->format) ? w->groups * group_bytes(w) : (w->inputs >> (w->format == BF16)) * 4 * PANEL;
 }
 
-// A row as the product takes it: an input for each column, and then the negated sum of each group's inputs.
-INLINE i64 coded_row_items(const Weight *w) { return w->groups * (w->group + 1); }
+// A row as the product takes it: an input for each column, the negated sum of each group's inputs,
+// and each group's unit if they are whole numbers.
+INLINE i64 coded_row_items(const Weight *w) { return w->groups * (w->group + 2); }
 
 void prepare_row(const Weight *w, i64 matrix, const char *from, int bf16, float *to);
 
+#define CODED_ROWS (REGISTERS >= 32 ? TILE_ROWS : 4)  // more would leave no registers to widen codes in
 #define TWO_PANELS 0  // in place of `rows`: one row times this panel and the next
 
 // As `multiply` in tile.h, for prepared rows. Each result must still be multiplied by its factor.
-void multiply_coded(const Tile *t, const Weight *w, int rows);
+void multiply_coded(const Tile *t, const Weight *w, int rows, int bf16);
 
 // The weights of one output.
 void decode_row(const Weight *w, const char *panel, i64 output, char *to, int bf16);

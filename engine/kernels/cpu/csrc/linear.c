@@ -70,7 +70,7 @@ static int multiply_block(const void *any, i64 item) {
     const i64 steps = coded ? a->w.groups * a->w.group / codes_in_word(a->w.format) : a->w.inputs >> (a->w.format == BF16);
     const i64 bytes = panel_bytes(&a->w), step = CEIL_DIV(bytes, steps);
     const int amx = amx_takes(a->w.format, a->w.inputs);
-    const i64 index = block.matrix * job.panels + p, tiles = CEIL_DIV(block.rows, amx ? AMX_ROWS : TILE_ROWS);
+    const i64 index = block.matrix * job.panels + p, tiles = CEIL_DIV(block.rows, amx ? AMX_ROWS : coded ? CODED_ROWS : TILE_ROWS);
     if (amx) amx_begin();
     const char *panel = a->w.panels + index * bytes;
     // A panel's tiles fetch the next panel between them, so memory and arithmetic overlap.
@@ -88,7 +88,7 @@ static int multiply_block(const void *any, i64 item) {
         const i64 rows = least + (tile < taller);
         for (i64 r = 0; r < rows; r++) __builtin_prefetch(out + order[r] * a->w.outputs * size, 1);
         if (amx) amx_multiply(&t);
-        else if (coded) multiply_coded(&t, &a->w, rows);
+        else if (coded) multiply_coded(&t, &a->w, rows, a->bf16);
         else multiply(&t, rows, a->w.format);
         for (i64 r = 0; r < rows; r++) {
             char *to = out + order[r] * a->w.outputs * size;
@@ -132,7 +132,7 @@ static int multiply_coded_abreast(const void *any, i64 item) {
     float sums[2 * PANEL] __attribute__((aligned(64)));
     const Tile t = {.rows = job->x, .panel = panel, .out = sums, .ahead = expected_after(item) ?: panel + 2 * bytes,
                     .advance = CEIL_DIV(2 * bytes, PANEL_VECS * steps), .gap = 2 * bytes / PANEL_VECS};
-    multiply_coded(&t, w, TWO_PANELS);
+    multiply_coded(&t, w, TWO_PANELS, job->a.bf16);
     for (i64 at = 2 * item * PANEL, p = 0; p < 2; p++, at += PANEL)
         store_row(job->a.out + at * item_size(job->a.out_bf16), sums + p * PANEL, w->factors ? w->factors + at : NULL, PANEL, job->a.out_bf16);
     return 0;

@@ -39,10 +39,8 @@ ROUNDS, STEPS = 9, 8
 def perplexity(runner: Runner, windows: list[list[int]]) -> float:
     logprobs: list[float] = []
     for tokens in windows:
-        [(_, scores, _)] = runner.run(
-            [Span(Kind.CHUNK, tokens[:-1], 0, PAGES, scoring=Scoring(0, tokens[1:], 0))]
-        )
-        logprobs += (score.logprob for score in scores)
+        [result] = runner.run([Span(Kind.CHUNK, tokens[:-1], 0, PAGES, scoring=Scoring(0, tokens[1:], 0))])
+        logprobs += (score.logprob for score in result.scores)
     return math.exp(-statistics.fmean(logprobs))
 
 

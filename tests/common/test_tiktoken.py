@@ -65,10 +65,10 @@ def test_ids_are_tiktokens(tmp_path):
 def test_words_are_cut_as_kimi_cuts_them(tmp_path):
     cutter, text = (
         load_tokenizer(read_text_files(save(tmp_path)).tokenizer).pre_tokenizer,
-        "aB's接力HTTPx 1234?\n/",
+        "aB's接力HTTPx棒 1234?\n/",
     )
     words = [text[slice(*where)] for _, where in cutter.pre_tokenize_str(text)]
-    assert words == ["a", "B's", "接力", "HTTPx", " ", "123", "4", "?\n", "/"]
+    assert words == ["a", "B's", "接力", "HTTPx", "棒", " ", "123", "4", "?\n", "/"]
 
 
 @pytest.mark.parametrize(

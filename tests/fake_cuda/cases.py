@@ -144,7 +144,7 @@ CASES = [
     *_on([H100], "gpt-oss", published.GPT_OSS_20B | {"num_local_experts": 8}, drafter="off"),
     *_on([H100], "gemma2", published.GEMMA_2_9B, layers=1, drafter="off"),
     *_on([H100], "llama4", LLAMA_4, drafter="off"),
-    *_on([H100, A100, B200], "minimax-tp2", MINIMAX, layers=1, tp=2, drafter="off"),
+    *_on([H100], "minimax-tp2", MINIMAX, layers=1, tp=2, drafter="off"),
     *_on([H100], "qwen2-moe", published.QWEN2_57B_A14B | {"num_experts": 16}, layers=1, drafter="off"),
 ]
 # Cases of other families take every path through the kernels that these do.

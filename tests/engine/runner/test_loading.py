@@ -266,3 +266,8 @@ def test_a_gpus_pool_takes_only_what_is_free_after_a_step():
         gib(11.5, kv_cache_tokens=100_000)
     with pytest.raises(UserError, match="or lower --chunked-prefill-size"):
         gib(1)
+
+
+def test_gemma_is_refused_in_float16(tmp_path):
+    with pytest.raises(UserError, match="overflow float16"):
+        load(WorkerSettings(model=str(save_model(tmp_path, "gemma3_text")), device="cpu", dtype="float16"))

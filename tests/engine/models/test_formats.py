@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from common.errors import UserError
 from engine.models.checkpoint.footprint import declared_schemes
@@ -16,6 +17,7 @@ from engine.models.layers.mlp import Mlp
 from engine.parallel.group import ALONE
 from engine.parallel.shard import Shard
 from tests.engine.models.test_quantization import reader
+from tests.engine.models.test_spellings import nested  # noqa: F401 (a fixture)
 from tests.support.compressed import IGNORED, save_compressed, scheme
 from tests.support.models import (
     edit_config,
@@ -84,6 +86,35 @@ def test_compressed_tensors(tmp_path, family, schemes, ignore):
     assert_ranks_add_up(folder, 2)
     if "lm_head" in ignore:
         assert_known_from_the_config(folder)
+
+
+def test_kimi_k2_5s_experts_in_int4(nested, tmp_path):  # noqa: F811 (a fixture)
+    source = shutil.copytree(nested("kimi_k25"), tmp_path / "model")
+    ignore = *KIMI_IGNORED, "re:.*(lm_head|vision|projector)"
+    folder = save_compressed(source, scheme("W4A16", group_size=16), ignore=ignore)
+    config = json.loads((folder / "config.json").read_text())
+    inner = config["text_config"] | {"quantization_config": config["quantization_config"]}
+    edit_config(folder, text_config=inner, quantization_config=None)  # where the hub's file has it
+    tokens = [20 + token % 400 for token in TOKENS]
+    assert_logits(folder, tokens, oracle_logits(source, tokens, 1)[0])
+    assert len(reader(folder).weights.schemes) == 12 * 3
+
+
+def test_gpt_osss_fused_experts_in_mxfp4(tmp_path):
+    source = save_model(tmp_path / "model", "gpt_oss", intermediate_size=96)
+    folder = shutil.copytree(source, tmp_path / "packed")
+    with edited_tensors(source) as wide, edited_tensors(folder) as packed:
+        for name in [name for name in wide if name.endswith("_proj")]:
+            experts, inputs, outputs = packed.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            wide[name] = convert_moe_packed_tensors(blocks, scales, dtype=F32)
+    spared = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": spared})
+    assert_logits(folder, TOKENS, oracle_logits(source, TOKENS, 1)[0])
+    assert_ranks_add_up(folder, 2)
+    assert_known_from_the_config(folder)
 
 
 def test_every_library_that_ci_lacks_has_left_its_files():

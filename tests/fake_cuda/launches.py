@@ -23,7 +23,7 @@ READ_IN_PART = {
     ("attend_chunks", "table"),
 }
 # A kernel is taken to read a tensor row by row, but for these arguments.
-READ_BY_COLUMN = {("matmul", "scales")}
+READ_BY_COLUMN = {("matmul", "scales"), ("matmul", "zeros")}
 
 
 @dataclass(eq=False)

@@ -163,8 +163,7 @@ class ModelConfig(Dimensions, frozen=True, kw_only=True):  # type: ignore[misc] 
     experts: Experts | None = None
     num_nextn_predict_layers: Natural = 0  # stored after the others, and only used to draft tokens
     tensor_names: tuple[tuple[str, str], ...] = ()  # pieces of our names, each with the checkpoint's for it
-    # How the checkpoint is quantized. Under its old name, so that other models keep their digests.
-    stored: Quantization | None = msgspec.field(default=None, name="fp8")
+    stored: Quantization | None = None  # how the checkpoint is quantized
     quantization: Literal["int4", "int8", "fp8"] | None = None  # what weights are rounded to as they load
     fp8_activations: bool = False  # whether the inputs of FP8 projections are rounded to FP8 too
     dtype: str = "float32"
@@ -297,7 +296,7 @@ def _parse_as(kind: type[Family], raw: dict[str, Any]) -> ModelConfig:
     implied = {
         "num_key_value_heads": family.num_attention_heads,
         "head_dim": family.hidden_size // family.num_attention_heads,
-        "dtype": raw.get("torch_dtype", "float32"),
+        "dtype": raw.get("torch_dtype", kind.default_dtype),
         "rope_scaling": _scaling(rope, family),
         "windows": family.windows(),
     }

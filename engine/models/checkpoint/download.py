@@ -1,9 +1,11 @@
 """Gets a model's files. The small ones come first, so that an unsupported model is refused at once."""
 
+import glob
 from pathlib import Path
 
 from common import hub
 from common.settings import WorkerSettings
+from engine.models.checkpoint.files import has_safetensors, weight_files
 from engine.models.checkpoint.sharding import check_size
 from engine.models.config import ModelConfig
 from engine.models.survey.choice import check_flags, describe_model
@@ -20,6 +22,14 @@ def download_config(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
 def download_model(settings: WorkerSettings) -> tuple[Path, ModelConfig]:
     folder, config = download_config(settings)
     if settings.load_format != "dummy":
-        # A hub snapshot's folder is named for its commit, which keeps the two fetches to one revision.
-        hub.download(settings.model, folder.name, hub.WEIGHT_FILES)
+        download_weights(settings.model, folder, "--model")
     return folder, config
+
+
+def download_weights(model: str, folder: Path, flag: str, *more: str) -> None:
+    """With the shards that the index lists under other names, but no second copy of the weights."""
+    # A hub snapshot's folder is named for its commit, which keeps all fetches to one revision.
+    hub.download(model, folder.name, [*hub.WEIGHT_FILES, *more], flag)
+    shards = weight_files(folder) if has_safetensors(folder) else []
+    if lacking := [glob.escape(each.name) for each in shards if not each.exists()]:
+        hub.download(model, folder.name, lacking, flag)

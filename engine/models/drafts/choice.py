@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from common import hub
 from common.errors import UserError
 from common.settings import WorkerSettings
+from engine.models.checkpoint.download import download_weights
 from engine.models.checkpoint.files import PICKLE, has_safetensors, tensor_names
 from engine.models.checkpoint.sharding import check_size
 from engine.models.config import ModelConfig, config_file, parse_config
@@ -94,8 +95,7 @@ def _parse(raw: Json, hf_quant_config: Json, target: ModelConfig) -> DraftChoice
 
 
 def _download_weights(path: str, folder: Path, algorithm: str) -> None:
-    # A hub snapshot's folder is named for its commit, which keeps all fetches to one revision.
-    hub.download(path, folder.name, [*hub.WEIGHT_FILES, nextn.EXPORTED_FILE], FLAG)
+    download_weights(path, folder, FLAG, nextn.EXPORTED_FILE)
     if algorithm == "eagle3" and not has_safetensors(folder):
         hub.download(path, folder.name, [PICKLE], FLAG)
         if not (folder / PICKLE).exists():

@@ -31,6 +31,7 @@ class Family(Dimensions, kw_only=True):
     model_types: ClassVar[list[str]]
     unbuilt: ClassVar[Unbuilt] = {}  # beyond those that are refused for every family
     default_rope: ClassVar[Json] = {}  # for a file with neither rope_scaling nor rope_parameters
+    default_dtype: ClassVar[str] = "float32"  # for a file that names none
     windowed_type: ClassVar[str] = LAYER_TYPES[1]  # in layer_types
     layer_types: list[str] | None = None
 

@@ -3,6 +3,7 @@ from engine.models.families import Count, Family, Json
 
 class GptOssForCausalLM(Family):
     model_types = ["gpt_oss"]
+    default_dtype = "bfloat16"
     default_rope = {
         "type": "yarn",
         "factor": 32.0,

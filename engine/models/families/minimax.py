@@ -4,6 +4,7 @@ from engine.models.families.mistral import TENSOR_NAMES, MixtralForCausalLM
 
 class MiniMaxM2ForCausalLM(MixtralForCausalLM):
     model_types = ["minimax_m2"]
+    default_dtype = "bfloat16"
     unbuilt = {
         "use_qk_norm": (True,), "qk_norm_type": ("per_layer",), "attention_bias": (False,),
         "scoring_func": ("sigmoid",), "use_routing_bias": (True,), "shared_intermediate_size": (0,),

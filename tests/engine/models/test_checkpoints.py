@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 import random
 import shutil
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from common.errors import UserError
@@ -15,6 +17,7 @@ from engine.models.checkpoint.download import download_model
 from engine.models.checkpoint.tensors import EMBEDDING, HEAD
 from engine.models.checkpoint.weights import Checkpoint
 from engine.models.config import parse_config, read_config
+from engine.models.drafts.choice import choose_draft
 from engine.models.layers import rope
 from tests.support.fp8 import compressed, modelopt, save_fp8
 from tests.support.models import (
@@ -224,3 +227,27 @@ def test_a_modelopt_fp8_checkpoint_gives_the_logits_of_its_weights(tmp_path):
 )
 def test_a_checkpoint_with_only_kv_scales_does_not_pass_for_fp8(quantization):
     assert parse_config(LLAMA_8B | {"quantization_config": quantization}).stored is None
+
+
+@pytest.mark.parametrize("draft", [False, True])
+def test_a_shard_is_downloaded_whatever_the_index_calls_it(tmp_path, monkeypatch, draft):
+    remote, local = save_model(tmp_path / "hub", "llama", shard="100KB"), tmp_path / "cache"
+    last, index = max(remote.glob("*.safetensors")), remote / "model.safetensors.index.json"
+    shutil.copy(last, remote / "consolidated.safetensors")
+    last.rename(remote / "mtp[0].safetensors")
+    index.write_text(index.read_text().replace(last.name, "mtp[0].safetensors"))
+    local.mkdir()
+
+    def download(model, revision, allow_patterns):
+        for name in filter_repo_objects(os.listdir(remote), allow_patterns=allow_patterns):
+            shutil.copy(remote / name, local)
+        return local
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    if draft:
+        settings = WorkerSettings(model=str(remote), speculative_draft_model_path="some/model")
+        choose_draft(settings, remote, read_config(remote))
+    else:
+        download_model(WorkerSettings(model="some/model"))
+    Checkpoint(local, read_config(local))
+    assert not (local / "consolidated.safetensors").exists()

@@ -88,6 +88,15 @@ def test_published_models_have_their_published_sizes(raw, billions):
     assert round(sum(map(math.prod, weight_shapes(parse_config(raw)).values())) / 1e9, 1) == billions
 
 
+@pytest.mark.parametrize(
+    ("raw", "implied"),
+    [(published.GPT_OSS_20B, "bfloat16"), (published.MINIMAX_M2, "bfloat16"), (LLAMA_8B, "float32")],
+)
+def test_the_dtype_of_a_config_that_names_none_as_on_the_hub(raw, implied):
+    assert parse_config(raw | {"torch_dtype": None}).dtype == implied
+    assert parse_config(raw | {"torch_dtype": "float16"}).dtype == "float16"
+
+
 def test_new_parts_leave_an_older_models_digest_as_it_was():
     assert [parse_config(raw).digest()[:12] for raw in (LLAMA_8B, MIXTRAL_8X7B)] == [
         "76527201683e",

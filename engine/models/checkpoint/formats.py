@@ -36,7 +36,7 @@ class Format(Protocol):
 
 
 class Scaled(NamedTuple):
-    """A byte for each weight, under the weight's own name: FP8 from any library, and int8."""
+    """A byte for each weight, under the weight's own name: FP8 from any library, and integers."""
 
     types: tuple[str, ...]
     scales: str = "weight_scale"  # under either of its names, it multiplies
@@ -45,14 +45,19 @@ class Scaled(NamedTuple):
         scales = _scale_shapes(scheme, rows, columns)
         types = FLOATS + BYTES if scheme.format == "fp8" and scheme.group else FLOATS  # MXFP8 has exponents
         parts = {"weight": Part(self.types, [(rows, columns)]), self.scales: Part(types, scales)}
-        if scheme.format == "int8":
+        if scheme.format != "fp8":
             parts["weight_zero_point"] = Part(("I8",), scales, optional=not scheme.zeros)
             parts["weight_g_idx"] = Part(WORDS, [(columns,)], optional=not scheme.ordered)
         return parts
 
     def read(self, scheme: Scheme, rows: int, columns: int, tensors: Tensors) -> Matrix:
         zeros, groups = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
-        return _matrix(scheme, tensors["weight"], tensors[self.scales], zeros, groups)
+        values = tensors["weight"]
+        if scheme.bits == 4:
+            if values.min() < -8 or values.max() > 7:
+                raise ValueError("its values do not fit in 4 bits")
+            values, zeros = pack_nibbles((values + 8).view(NIBBLES)), None if zeros is None else zeros + 8
+        return _matrix(scheme, values, tensors[self.scales], zeros, groups)
 
 
 class Packed:
@@ -158,7 +163,7 @@ class Mxfp4(NamedTuple):
 FORMATS: dict[FormatName, tuple[Format, ...]] = {
     "fp8": (Scaled(E4M3), Scaled(E4M3, "weight_scale_inv")),
     "int8": (Scaled(("I8",)), Packed()),
-    "int4": (Packed(),),
+    "int4": (Packed(), Scaled(("I8",))),  # the second is compressed-tensors' int-quantized
     "awq": (Awq(),),
     "gptq": (Gptq(lowered=True),),
     "gptq_v2": (Gptq(lowered=False),),
@@ -198,7 +203,7 @@ def claim(schemes: list[Scheme], module: str, shape: Shape, left: dict[str, Stor
 
 def _ways(schemes: list[Scheme]) -> Iterator[tuple[Scheme, Format]]:
     """An FP8 checkpoint with blocks may scale some of its weights by row, or as a whole."""
-    for scheme in schemes:
+    for scheme in sorted(schemes, key=lambda each: -each.bits):  # a byte may hold an int8 or an int4
         plainer = [replace(scheme, group=0, height=1)] if scheme.format == "fp8" and scheme.group else []
         yield from ((each, form) for each in (*plainer, scheme) for form in FORMATS[scheme.format])
 

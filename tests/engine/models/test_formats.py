@@ -32,6 +32,7 @@ WRITTEN = sorted(path.parent for path in Path(__file__).parent.glob("quantized/*
 TOKENS = random.Random(0).choices(range(500), k=12)
 SIZES = {"intermediate_size": 160, "moe_intermediate_size": 96, "vocab_size": 504}
 LAYER, F32 = "model.layers.0", torch.float32
+GROUPS_OF_32 = {"strategy": "group", "group_size": 32}
 KIMI_IGNORED = (*IGNORED, "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*")
 
 
@@ -72,6 +73,13 @@ def assert_ranks_add_up(folder, size):
         ("qwen3_moe", [("W4A16_ASYM", {"group_size": 32})], IGNORED),
         ("deepseek_v3", [("W4A16", {"group_size": 32})], KIMI_IGNORED),
         ("qwen2", [("W8A16", {"strategy": "group", "group_size": 32, "symmetric": False})], IGNORED),
+        ("llama", [("W4AFP8", {"group_size": 32})], IGNORED),  # a byte for each code
+        ("qwen3_moe", [("W4AFP8", {"group_size": 32, "symmetric": False})], IGNORED),
+        (
+            "llama",
+            [("W4A16", {"group_size": 32, "targets": ["re:.*mlp.*proj"]}), ("W8A8", GROUPS_OF_32)],
+            IGNORED,
+        ),
         ("mixtral", [("W8A8", {})], IGNORED),
         ("qwen3_moe", [("NVFP4", {"targets": ["re:.*experts.*"]}), ("FP8_DYNAMIC", {})], IGNORED),
         ("mixtral", [("MXFP4A16", {})], IGNORED),
@@ -115,6 +123,16 @@ def test_gpt_osss_fused_experts_in_mxfp4(tmp_path):
     assert_logits(folder, TOKENS, oracle_logits(source, TOKENS, 1)[0])
     assert_ranks_add_up(folder, 2)
     assert_known_from_the_config(folder)
+
+
+def test_a_byte_that_is_no_4_bit_code_is_refused(tmp_path):
+    folder = save_compressed(
+        save_model(tmp_path / "model", "llama", **SIZES), scheme("W4AFP8", group_size=32)
+    )
+    with edited_tensors(folder) as tensors:
+        tensors[f"{LAYER}.mlp.up_proj.weight"][0, 0] = 8
+    with pytest.raises(UserError, match=r"up_proj.* do not fit in 4 bits"):
+        make_runner(folder, "auto")
 
 
 def test_every_library_that_ci_lacks_has_left_its_files():

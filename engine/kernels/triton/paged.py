@@ -159,7 +159,8 @@ class Paged(NamedTuple):
             return [*[Tile(128, 64, 8, 3)] * large, Tile(64, 64, 4, 2)]
         if not large:
             return [Tile(128, 32, 8, 5), Tile(64, 32, 4, 5)]
-        return [Tile(128, 64, 8, 5), Tile(64, 64, 4, 3), *[Tile(128, 128, 8, 3)] * (self.cache.itemsize > 1)]
+        roomy = self.cache.itemsize > 1 and not self.heads.window  # widening and a far edge take registers
+        return [Tile(128, 64, 8, 5), Tile(64, 64, 4, 3), *[Tile(128, 128, 8, 3)] * roomy]
 
 
 def _tables(batch: Batch) -> tuple[Any, ...]:

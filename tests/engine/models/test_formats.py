@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from common.errors import UserError
 from engine.models.checkpoint.footprint import declared_schemes
@@ -27,6 +26,7 @@ from tests.support.models import (
     oracle_logits,
     save_model,
 )
+from tests.support.mxfp4 import save_gpt_oss
 
 WRITTEN = sorted(path.parent for path in Path(__file__).parent.glob("quantized/*/unpacked.json"))
 TOKENS = random.Random(0).choices(range(500), k=12)
@@ -109,17 +109,7 @@ def test_kimi_k2_5s_experts_in_int4(nested, tmp_path):  # noqa: F811 (a fixture)
 
 
 def test_gpt_osss_fused_experts_in_mxfp4(tmp_path):
-    source = save_model(tmp_path / "model", "gpt_oss", intermediate_size=96)
-    folder = shutil.copytree(source, tmp_path / "packed")
-    with edited_tensors(source) as wide, edited_tensors(folder) as packed:
-        for name in [name for name in wide if name.endswith("_proj")]:
-            experts, inputs, outputs = packed.pop(name).shape
-            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
-            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            wide[name] = convert_moe_packed_tensors(blocks, scales, dtype=F32)
-    spared = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": spared})
+    source, folder = save_gpt_oss(tmp_path, intermediate_size=96)
     assert_logits(folder, TOKENS, oracle_logits(source, TOKENS, 1)[0])
     assert_ranks_add_up(folder, 2)
     assert_known_from_the_config(folder)

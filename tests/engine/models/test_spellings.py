@@ -9,7 +9,6 @@ import shutil
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from common.errors import UserError
 from tests.support import models
@@ -21,6 +20,7 @@ from tests.support.models import (
     oracle_logits,
     save_model,
 )
+from tests.support.mxfp4 import save_gpt_oss
 
 TOKENS = random.Random(0).choices(range(20, 500), k=40)
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -132,17 +132,7 @@ def test_fused_experts_must_have_the_configs_shape(tmp_path, change, message):
 
 
 def test_gpt_oss_in_mxfp4_gives_the_logits_of_transformers_unpacking(tmp_path):
-    wide = save_model(tmp_path / "wide", "gpt_oss", intermediate_size=64)
-    packed = shutil.copytree(wide, tmp_path / "packed")
-    with edited_tensors(wide) as unpacked, edited_tensors(packed) as tensors:
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
-            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            unpacked[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    edit_config(packed, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    wide, packed = save_gpt_oss(tmp_path, intermediate_size=64)
     ours = in_chunks(make_runner(packed, "torch"), TOKENS, [39, 40])
     torch.testing.assert_close(ours, oracle_logits(wide, TOKENS, 2), atol=3e-4, rtol=0)
     assert (in_chunks(make_runner(packed, "auto"), TOKENS, [39, 40]) - ours).norm() < 0.05 * ours.norm()
